@@ -1,0 +1,1 @@
+"""Neutral messages, routes, adapters, transports and the router. Provisional: see `provider`."""

@@ -1,0 +1,148 @@
+"""An answer as it arrives. It outlives a failure, so that shown text and usage are never lost."""
+
+import os
+from typing import Any, Literal, Protocol
+
+from .errors import ProviderError
+from .frozen import EMPTY
+from .jsontext import mend
+from .link import Link
+from .messages import Message, Native, Part, Stop, Text, Thinking, ToolCall, ToolResult
+from .secrecy import hide, unmistakable
+from .usage import NO_USAGE, Usage
+
+Kind = Literal["text", "thinking", "call", "native"]
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, which every vendor accepts."""
+    return "c" + os.urandom(4).hex()
+
+
+class Block:
+    """A part under construction. For a call, `chunks` are pieces of its JSON arguments."""
+
+    __slots__ = ("chunks", "echo", "id", "kind", "name")
+
+    def __init__(self, kind: Kind) -> None:
+        self.kind = kind
+        self.chunks: list[str] = []
+        self.echo: dict[str, Any] = {}
+        self.id = self.name = ""
+
+
+class Audience(Protocol):
+    """The turn that a draft belongs to."""
+
+    async def show(self, deltas: list[tuple[Kind, str]]) -> None:
+        """Announce text and thinking. Waits while a reader is behind."""
+
+    async def call_tool(self, message: Message) -> ToolResult:
+        """Record a message that ends in one call, and run that call."""
+
+    def show_activity(self, activity: ToolCall | ToolResult) -> None:
+        """Announce a tool that the provider runs by itself."""
+
+
+class Draft:
+    def __init__(self, link: Link, audience: Audience) -> None:
+        self.link = link
+        self.blocks: list[Block] = []
+        self.usage: Usage = NO_USAGE
+        self.stop: Stop = "end"
+        self.model: str | None = None  # as the server names it, if it does
+        self.origin_suffix = ""
+        self.shown = False  # something visible went out, so a retry would repeat it
+        self.acted = False  # something had a side effect, so there is no retry at all
+        self.audience = audience
+        self._secrets = unmistakable(link.secrets)
+        self._deltas: list[tuple[Kind, str]] = []
+        self._half: tuple[Block, str] | None = None
+
+    def open(self, kind: Kind) -> Block:
+        self.blocks.append(block := Block(kind))
+        return block
+
+    def current(self, kind: Kind) -> Block:
+        """The last block if it is of this kind, or else a new one."""
+        if self.blocks and self.blocks[-1].kind == kind:
+            return self.blocks[-1]
+        return self.open(kind)
+
+    def text(self, delta: str) -> None:
+        self.write(self.current("text"), delta)
+
+    def thinking(self, delta: str) -> None:
+        self.write(self.current("thinking"), delta)
+
+    def call(self, name: str, arguments: str = "", id: str = "") -> Block:
+        block = self.open("call")
+        block.id, block.name, block.chunks = id, name, [arguments]
+        return block
+
+    def write(self, block: Block, delta: str) -> None:
+        """Add visible text or thinking to a block."""
+        if self._half is not None or not delta.isascii():
+            delta = self._join_surrogates(block, delta)
+        if delta:
+            if len(delta) >= 12:
+                delta = hide(delta, self._secrets)
+            block.chunks.append(delta)
+            self._deltas.append((block.kind, delta))
+
+    def _join_surrogates(self, block: Block, delta: str) -> str:
+        if self._half is not None and self._half[0] is block:
+            delta, self._half = self._half[1] + delta, None
+        self.release_half()
+        if delta and "\ud800" <= delta[-1] <= "\udbff":
+            delta, self._half = delta[:-1], (block, delta[-1])
+        return mend(delta)
+
+    def release_half(self) -> None:
+        """Give up on the second half of a surrogate pair."""
+        if self._half is not None:
+            (block, _), self._half = self._half, None
+            self.write(block, "\ufffd")
+
+    async def publish(self) -> None:
+        """Hand over what was written since the last call."""
+        if self._deltas:
+            deltas, self._deltas = self._deltas, []
+            self.shown = True
+            await self.audience.show(deltas)
+
+    async def call_tool(self, name: str, arguments: str) -> ToolResult:
+        """Run one of the agent's tools in the middle of the request, one call at a time.
+
+        What was written so far enters the history with the call, and the draft starts afresh.
+        """
+        self.acted = True
+        await self.publish()
+        self.call(name, arguments)
+        message, self.blocks = self.message(), []
+        return await self.audience.call_tool(message)
+
+    def message(self) -> Message:
+        """The finished answer."""
+        parts: list[Part] = []
+        ids: set[str] = set()
+        try:
+            for block in self.blocks:
+                text, echo = hide("".join(block.chunks), self._secrets), block.echo or EMPTY
+                if block.kind == "call":
+                    ids.add(id := block.id if block.id and block.id not in ids else new_call_id())
+                    parts.append(ToolCall.from_json(id, block.name, text, echo))
+                elif block.kind == "native":
+                    parts.append(Native(echo))
+                elif text or echo:
+                    parts.append((Text if block.kind == "text" else Thinking)(text, echo))
+        except RecursionError:
+            raise ProviderError("protocol", "The answer's JSON is nested too deeply.") from None
+        route, origin = self.link.route, self.link.origin() + self.origin_suffix
+        return Message("assistant", tuple(parts), route.provider, route.model, origin, self.stop)
+
+    def partial(self) -> Message:
+        """The text of an answer that was cut short. Its calls and reasoning are unusable."""
+        chunks = [chunk for block in self.blocks if block.kind == "text" for chunk in block.chunks]
+        route, text = self.link.route, hide("".join(chunks), self._secrets)
+        return Message("assistant", (Text(text),), route.provider, route.model, stop="interrupted")

@@ -1,0 +1,63 @@
+"""The errors that routes and requests raise."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+ErrorKind = Literal[
+    "auth",
+    "bad_request",
+    "not_found",
+    "context_length",
+    "rate_limit",
+    "quota",
+    "unavailable",
+    "timeout",
+    "connection",
+    "protocol",
+]
+
+
+class RetinueError(Exception):
+    """Every error of the library. `code` is stable; the message is for people."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments than `args`, so the default cannot rebuild them.
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
+
+class StateError(RetinueError):
+    """The call was invalid, and nothing changed."""
+
+
+class Attempt(Struct, frozen=True):
+    """One failed try on one route."""
+
+    provider: str
+    model: str
+    kind: ErrorKind
+    status: int | None
+    message: str
+
+
+class ProviderError(RetinueError):
+    """No route gave an answer. `partial` is the text that was shown before the failure."""
+
+    def __init__(
+        self,
+        kind: ErrorKind,
+        message: str,
+        *,
+        status: int | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(f"provider.{kind}", message)
+        self.kind = kind
+        self.status = status
+        self.retry_after = retry_after
+        self.attempts: tuple[Attempt, ...] = ()
+        self.partial = ""

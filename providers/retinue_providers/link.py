@@ -1,0 +1,106 @@
+"""A route with its endpoint and credential looked up: everything that one request needs."""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from hashlib import blake2b
+from inspect import isawaitable, iscoroutinefunction
+from typing import Any
+
+import anyio.to_thread
+
+from .catalog import ProviderSpec, spec_of
+from .checks import NEUTRAL_PARAMS, check_base_url, check_secret
+from .errors import ProviderError, StateError
+from .route import Route, same_url
+from .secrecy import ApiKey, Bearer, proxy_secrets
+
+KeyFinder = Callable[[str], Awaitable[str | None]]
+
+_SALT = os.urandom(4).hex()
+
+
+class Link:
+    __slots__ = ("base_url", "identity", "idle_timeout", "key", "route", "secrets", "spec")
+
+    def __init__(
+        self, route: Route, base_url: str | None, key: str | None, idle_timeout: float
+    ) -> None:
+        self.route = route
+        self.spec = spec_of(route.provider)
+        self.base_url = base_url.rstrip("/") if base_url else ""
+        self.key = key
+        self.idle_timeout = idle_timeout
+        self.secrets = (
+            *([key] if key else []),
+            *route.headers.values(),
+            *proxy_secrets(route.proxy_url),
+        )
+        # A refreshed token still belongs to the same account.
+        refreshed = isinstance(route.auth, Bearer) and callable(route.auth.token)
+        credential = f"{_SALT}{hash(route.auth)}" if refreshed else key
+        self.identity = (
+            f"{route.provider}\n{self.base_url}\n{route.model}\n{credential}\n"
+            f"{sorted(route.headers.items())}"
+        )
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.route.params
+
+    @property
+    def vendor_params(self) -> dict[str, Any]:
+        return {key: value for key, value in self.params.items() if key not in NEUTRAL_PARAMS}
+
+    def origin(self, salt: str = _SALT) -> str:
+        """Names this endpoint, model and credential without revealing them."""
+        digest = blake2b(f"{salt}{self.identity}".encode(), digest_size=8).hexdigest()
+        return f"{salt}:{digest}"
+
+    def made(self, origin: str | None) -> bool:
+        """Whether a message with this origin came from here, in this process or an earlier one."""
+        return origin is not None and origin.startswith(self.origin(origin.partition(":")[0]))
+
+
+def missing_key(spec: ProviderSpec) -> StateError:
+    variables = " or ".join(spec.key_variables)
+    return StateError(
+        "auth.apiKey.missing", f"No key for {spec.name}: pass api_key= or set {variables}."
+    )
+
+
+async def resolve(route: Route, find_key: KeyFinder, idle_timeout: float) -> Link:
+    """Look up what the route leaves open. Raises StateError if it has no credentials."""
+    spec = spec_of(route.provider)
+    if route.auth is not None and route.base_url is not None:
+        named = None
+    else:
+        named = check_base_url(spec.environment_base_url(), " or ".join(spec.base_url_variables))
+    base_url = route.base_url or named or spec.base_url
+    at_vendor = same_url(base_url, spec.base_url)
+    key = None
+    if isinstance(route.auth, ApiKey):
+        key = route.auth.key
+    elif isinstance(route.auth, Bearer):
+        key = await _token(route.auth)
+    elif spec.key_variables and (at_vendor or same_url(base_url, named)):
+        if found := await find_key(route.provider):
+            key = check_secret(found, "auth.apiKey.missing", f"key found for {spec.name}")
+        elif spec.needs_key and at_vendor and not route.headers:
+            raise missing_key(spec)
+    return Link(route, base_url, key, idle_timeout)
+
+
+async def _token(auth: Bearer) -> str:
+    if isinstance(auth.token, str):
+        return auth.token
+    try:
+        if iscoroutinefunction(auth.token):
+            token: Any = auth.token()
+        else:  # Refreshing usually blocks on the network.
+            token = await anyio.to_thread.run_sync(auth.token, abandon_on_cancel=True)
+        token = await token if isawaitable(token) else token
+    except Exception as error:
+        failure = type(error).__name__  # its text may quote a client secret
+    else:
+        return check_secret(token, "auth.token.missing", "token from the callback")
+    raise ProviderError("auth", f"The bearer token callback raised {failure}: check the callback.")

@@ -1,0 +1,140 @@
+"""The conversation, in a form that belongs to no vendor.
+
+A part's `echo` holds what its maker wants back (signatures, item ids, citations). It is replayed
+only to the message's `origin`.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from .frozen import EMPTY, freeze
+from .jsontext import mend, mend_deeply, parse
+from .media import Document, Image
+
+TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+# "pause": the vendor wants to be called again to go on. "interrupted": the answer was cut short.
+Stop = Literal["end", "max_tokens", "refusal", "marker", "pause", "interrupted"]
+Outcome = Literal["ok", "error", "denied", "not_started", "interrupted"]
+
+
+def _freeze_field(part: Struct, field: str) -> None:
+    value = getattr(part, field)
+    if value is not EMPTY and type(value) is not type(EMPTY):
+        force_setattr(part, field, freeze(mend_deeply(dict(value))))
+
+
+class Text(Struct, frozen=True, omit_defaults=True, tag="text"):
+    text: str
+    echo: Mapping[str, Any] = EMPTY
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "text", mend(self.text))
+        _freeze_field(self, "echo")
+
+
+class Thinking(Struct, frozen=True, omit_defaults=True, tag="thinking"):
+    text: str
+    echo: Mapping[str, Any] = EMPTY
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "text", mend(self.text))
+        _freeze_field(self, "echo")
+
+
+class Native(Struct, frozen=True, tag="native"):
+    """A block that only its maker understands, such as a server-side tool's call or result."""
+
+    echo: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        _freeze_field(self, "echo")
+
+
+class ToolCall(Struct, frozen=True, omit_defaults=True, tag="tool_call"):
+    id: str
+    name: str
+    arguments: Mapping[str, Any] = EMPTY
+    unparsed: str | None = None  # the model's arguments, when they were not a JSON object
+    echo: Mapping[str, Any] = EMPTY
+
+    def __post_init__(self) -> None:
+        _freeze_field(self, "arguments")
+        _freeze_field(self, "echo")
+
+    @classmethod
+    def from_json(cls, id: str, name: str, text: str, echo: Mapping[str, Any] = EMPTY) -> "ToolCall":
+        id, name, text = mend(id), mend(name), mend(text)
+        try:
+            arguments = parse(text) if text.strip() not in ("", "null") else {}
+        except ValueError:
+            arguments = None
+        if isinstance(arguments, dict):
+            return cls(id, name, freeze(arguments), None, echo)
+        return cls(id, name, EMPTY, text, echo)
+
+
+class ToolResult(Struct, frozen=True, omit_defaults=True, tag="tool_result"):
+    call_id: str
+    name: str
+    text: str
+    outcome: Outcome = "ok"
+    media: tuple[Image | Document, ...] = ()
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "text", mend(self.text))
+
+    @property
+    def is_error(self) -> bool:
+        return self.outcome != "ok"
+
+    @classmethod
+    def unfinished(cls, call: ToolCall, started: bool) -> "ToolResult":
+        if started:
+            text = "The call was interrupted while it ran, so its effect is unknown."
+            return cls(call.id, call.name, text, "interrupted")
+        return cls(call.id, call.name, "The call never started, and had no effect.", "not_started")
+
+
+Part = Text | Thinking | Native | ToolCall | ToolResult | Image | Document
+
+
+class Message(Struct, frozen=True, omit_defaults=True):
+    """One message. A `tool` message holds the results of the calls just before it, in order."""
+
+    role: Literal["user", "assistant", "tool"]
+    parts: tuple[Part, ...]
+    provider: str | None = None
+    model: str | None = None
+    origin: str | None = None  # a salted hash of the endpoint, model and credential
+    stop: Stop = "end"
+    note: str | None = None  # why a user message is not a turn's prompt: "steer", "summary", ...
+
+    def __post_init__(self) -> None:
+        if type(self.parts) is not tuple:
+            force_setattr(self, "parts", tuple(self.parts))
+
+    @property
+    def text(self) -> str:
+        texts = [part.text for part in self.parts if isinstance(part, Text | ToolResult)]
+        return ("" if self.role == "assistant" else "\n\n").join(texts)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [part for part in self.parts if isinstance(part, ToolCall)]
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether it says nothing. Reasoning that led nowhere counts as nothing."""
+        for part in self.parts:
+            if part.text.strip() if isinstance(part, Text) else not isinstance(part, Thinking):
+                return False
+        return True
+
+
+def user_note(note: str, text: str) -> Message:
+    return Message("user", (Text(text),), note=note)

@@ -1,0 +1,56 @@
+"""What a provider is. This protocol is provisional: it may change between releases."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from .draft import Draft
+from .errors import ProviderError
+from .link import Link
+from .messages import Message
+
+
+class ToolSpec(Struct, frozen=True):
+    name: str
+    description: str
+    schema: Mapping[str, Any]
+
+
+class Request(Struct, frozen=True):
+    """What to ask. `messages` is a valid history: every call is followed by its result."""
+
+    messages: Sequence[Message]
+    system: str = ""
+    tools: Sequence[ToolSpec] = ()
+    output_schema: Mapping[str, Any] | None = None
+
+
+class Provider:
+    """Turns a request and a link into a stream of parts. One instance serves a whole team."""
+
+    async def generate(self, request: Request, link: Link, draft: Draft) -> None:
+        """Write the answer into `draft`, awaiting `draft.publish()` after each batch.
+
+        Make one attempt only, raise ProviderError on failure, and release everything when
+        cancelled. Returning means that the answer is complete.
+        """
+        raise NotImplementedError
+
+    def lacks(self, link: Link) -> str | None:
+        """What must be installed before this provider can serve, as a remedy. Must be quick."""
+        return None
+
+    async def embed(
+        self, texts: Sequence[str], model: str, link: Link, draft: Draft
+    ) -> list[list[float]]:
+        """One vector per text, in one request. Usage goes in `draft`."""
+        raise ProviderError(
+            "bad_request", "It has no embeddings: use openai, a compatible server or gemini."
+        )
+
+    async def models(self, link: Link) -> list[str]:
+        return [link.spec.default_model] if link.spec.default_model else []
+
+    async def aclose(self) -> None:
+        """Called once, when the team closes."""

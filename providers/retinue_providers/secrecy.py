@@ -1,0 +1,129 @@
+"""Credentials, and the masks that keep them out of sight."""
+
+from base64 import b64encode
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote, unquote, urlsplit
+
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from .frozen import FrozenDict
+
+MASK = "***"
+_LONG = 16
+
+if TYPE_CHECKING:
+    Token = str | Callable[[], str | Awaitable[str]]
+else:
+    Token = Any  # msgspec reads annotations, and has no notion of a callable
+
+
+class Discreet(Struct, frozen=True):
+    """A struct whose repr goes through `masked`."""
+
+    def masked(self) -> "Discreet":
+        raise NotImplementedError
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        masked = self.masked()
+        return ((name, getattr(masked, name)) for name in self.__struct_fields__)
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in self.__rich_repr__())
+        return f"{type(self).__name__}({fields})"
+
+
+class ApiKey(Discreet, frozen=True, tag="api_key"):
+    """A vendor's API key."""
+
+    key: str
+
+    def __post_init__(self) -> None:
+        if isinstance(self.key, str):
+            force_setattr(self, "key", self.key.strip())
+
+    def masked(self) -> "ApiKey":
+        return ApiKey(mask(self.key))
+
+
+class Bearer(Discreet, frozen=True, tag="bearer"):
+    """A bearer token, or a function (sync or async) that is asked for one before each request."""
+
+    token: Token
+
+    def __post_init__(self) -> None:
+        if isinstance(self.token, str):
+            force_setattr(self, "token", self.token.strip())
+
+    def masked(self) -> "Bearer":
+        return Bearer(mask(self.token))
+
+
+Auth = ApiKey | Bearer
+
+
+class Headers(FrozenDict):
+    """Extra request headers. Every value counts as a secret."""
+
+    __slots__ = ()
+
+    def masked(self) -> "Headers":
+        return Headers(dict.fromkeys(self, MASK)) if self else self
+
+    def __repr__(self) -> str:
+        return repr(dict.fromkeys(self, MASK))
+
+
+NO_HEADERS = Headers()
+
+
+def mask(secret: object) -> str:
+    if isinstance(secret, str) and (len(secret) >= _LONG or secret.startswith(MASK)):
+        return MASK + secret.removeprefix(MASK)[-4:]
+    return MASK
+
+
+def mask_url(url: str | None) -> str | None:
+    """Hide a URL's credentials. The user name goes too: some proxies put the token there."""
+    if not isinstance(url, str) or "@" not in url:
+        return url
+    scheme, separator, _ = url.partition("://")
+    return f"{scheme + separator if separator else ''}{MASK}@{url.rpartition('@')[2]}"
+
+
+def proxy_secrets(url: str | None) -> tuple[str, ...]:
+    """A proxy's credentials in each form that a server could echo."""
+    if url is None or "@" not in url:
+        return ()
+    parts = urlsplit(url)
+    user, password = parts.username or "", parts.password or ""
+    basic = b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
+    return (basic, password or user, unquote(password or user))
+
+
+def scrub(text: str, secrets: Iterable[str]) -> str:
+    """Mask every secret in the text of an error."""
+    forms = {
+        form
+        for secret in secrets
+        for form in (secret, quote(secret, safe=""), secret.replace("/", "\\/"), *secret.split()[1:])
+        if len(form) >= 4
+    }
+    for form in sorted(forms, key=len, reverse=True):
+        text = text.replace(form, MASK)
+    return text
+
+
+def unmistakable(secrets: Iterable[str]) -> tuple[str, ...]:
+    """The secrets that cannot be ordinary words, and so are masked even in an answer."""
+    tokens = (secret.removeprefix("Bearer ") for secret in secrets)
+    return tuple(t for t in tokens if len(t) >= 12 and " " not in t and "://" not in t)
+
+
+def hide(text: str, secrets: Iterable[str]) -> str:
+    """Mask `unmistakable` secrets in a model's or a tool's text."""
+    for secret in secrets:
+        if secret in text:
+            text = text.replace(secret, MASK)
+    return text
