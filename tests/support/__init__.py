@@ -1,0 +1,1 @@
+"""Servers that the tests run against. Nothing here imports retinue."""

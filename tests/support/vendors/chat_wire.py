@@ -1,0 +1,174 @@
+"""OpenAI's Chat Completions API, and Mistral's and DeepSeek's variants of it."""
+
+import re
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from .answers import CONTEXT_LENGTH, QUOTA, Fail, Say
+from .frames import Frame, data, new_id
+from .seen import Conversation, Seen, Turn, is_empty, texts_in
+
+OVERLOADED = Fail(503, "The server is overloaded. Try again later.", code="server_is_overloaded")
+_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+_WORDING = {
+    CONTEXT_LENGTH: "This model's maximum context length is 128000 tokens. Shorten the input.",
+    QUOTA: "You exceeded your current quota, please check your plan and billing details.",
+}
+
+
+def read(body: dict[str, Any]) -> Conversation:
+    tools = [tool[tool["type"]] for tool in body.get("tools") or ()]
+    found = Conversation([], [t["name"] for t in tools], [t.get("parameters") for t in tools])
+    found.schemas.append(body.get("response_format", {}).get("json_schema", {}).get("schema"))
+    for message in body["messages"]:
+        role, content = message["role"], message.get("content")
+        if role in ("system", "developer"):
+            found.system += texts_in(content)
+            found.turns.append(Turn("system"))
+        elif role == "tool":
+            if not found.turns or found.turns[-1].role != "tool":
+                found.turns.append(Turn("tool"))
+            found.turns[-1].results.append((message["tool_call_id"], "".join(texts_in(content))))
+        else:
+            thinking = texts_in(message.get("reasoning_content"))
+            for part in content if isinstance(content, list) else ():
+                thinking += texts_in(part.get("thinking"))
+            calls = [call["id"] for call in message.get("tool_calls") or ()]
+            found.turns.append(Turn(role, texts_in(content), thinking, calls))
+    return found
+
+
+def broken_rules(seen: Seen) -> Iterator[str]:
+    if "max_tokens" in seen.body and _reasons(seen.model or ""):
+        yield f"{seen.model} takes max_completion_tokens, not max_tokens"
+    previous = None
+    for index, message in enumerate(seen.body["messages"]):
+        role, calls = message["role"], message.get("tool_calls")
+        if role not in ("system", "developer", "user", "assistant", "tool"):
+            yield f"messages.{index} has the unknown role {role!r}"
+        if calls == []:
+            yield f"messages.{index} has an empty tool_calls list"
+        if role != "tool" and is_empty(message.get("content")) and not calls:
+            yield f"messages.{index} is an empty message"
+        for call in calls or ():
+            if len(call["id"]) > 40:
+                yield f"call id {call['id']!r} is longer than 40 characters"
+            if seen.wire == "mistral" and not re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]):
+                yield f"call id {call['id']!r} must be exactly 9 letters or digits"
+            if "function" in call and not isinstance(call["function"].get("arguments"), str):
+                yield f"the arguments of call {call['id']!r} must be a JSON string"
+        if seen.wire == "mistral" and (previous, role) == ("tool", "user"):
+            yield f"messages.{index}: a user message may not directly follow a tool message"
+        if seen.wire == "deepseek" and calls and message.get("reasoning_content") is None:
+            yield f"messages.{index} called tools, so its reasoning_content must be sent back"
+        previous = role
+
+
+def _reasons(model: str) -> bool:
+    version = re.match(r"gpt-(\d+)", model)
+    return bool(re.match(r"o\d", model) or (version and 5 <= int(version[1]) != 35))
+
+
+def bad_signatures(seen: Seen) -> Iterator[str]:
+    return iter(())  # this wire signs nothing
+
+
+def whole(seen: Seen, say: Say) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": None, "refusal": None}
+    message[_text_field(seen, say)] = say.whole_text or (None if say.calls else "")
+    message |= _thinking(seen, say)
+    if isinstance(message["content"], list) and say.deltas:
+        message["content"].append({"type": "text", "text": say.whole_text})
+    if say.calls:
+        message["tool_calls"] = _calls(seen, say)
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish(seen, say)}
+    return _head(seen, "chat.completion") | {"choices": [choice], "usage": _usage(say)}
+
+
+def stream(seen: Seen, say: Say) -> Iterator[Frame]:
+    head = _head(seen, "chat.completion.chunk")
+
+    def chunk(delta: dict[str, Any], finish: str | None = None, **fields: Any) -> bytes:
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
+        return data(head | {"choices": [choice]} | fields)
+
+    yield Frame(chunk({"role": "assistant", "content": ""}))
+    if thinking := _thinking(seen, say):
+        yield Frame(chunk(thinking))
+    for text in say.deltas:
+        yield Frame(chunk({_text_field(seen, say): text}), "text")
+    for index, (call, sent) in enumerate(zip(say.calls, _calls(seen, say), strict=True)):
+        opening = sent | {"index": index, "function": {"name": call.name, "arguments": ""}}
+        yield Frame(chunk({"tool_calls": [opening]}))
+        for piece in call.fragments:
+            yield Frame(chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]}))
+    if seen.wire == "mistral":
+        yield Frame(chunk({}, _finish(seen, say), usage=_usage(say)), "terminal")
+    else:
+        yield Frame(chunk({}, _finish(seen, say)), "terminal")
+        if (seen.body.get("stream_options") or {}).get("include_usage"):
+            yield Frame(data(head | {"choices": [], "usage": _usage(say)}), "terminal")
+    yield Frame(b"data: [DONE]\n\n", "terminal")
+
+
+def _head(seen: Seen, kind: str) -> dict[str, Any]:
+    created = int(time.time())
+    return {"id": new_id("chatcmpl-"), "object": kind, "created": created, "model": seen.model}
+
+
+def _text_field(seen: Seen, say: Say) -> str:
+    declines = say.stop == "refusal" and say.deltas and seen.wire == "openai-chat"
+    return "refusal" if declines else "content"
+
+
+def _thinking(seen: Seen, say: Say) -> dict[str, Any]:
+    if say.thinking is None:
+        return {}
+    if seen.wire == "mistral":
+        part = {"type": "thinking", "thinking": [{"type": "text", "text": say.thinking}]}
+        return {"content": [part]}
+    return {"reasoning_content": say.thinking}
+
+
+def _calls(seen: Seen, say: Say) -> list[dict[str, Any]]:
+    prefix, length = ("", 9) if seen.wire == "mistral" else ("call_", 24)
+    return [
+        {
+            "id": new_id(prefix, length) if call.id is None else call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": call.encoded},
+        }
+        for call in say.calls
+    ]
+
+
+def _finish(seen: Seen, say: Say) -> str:
+    if say.stop == "max_tokens":
+        return "length"
+    if say.stop == "refusal" and _text_field(seen, say) == "content":
+        return "content_filter"
+    return "tool_calls" if say.calls else "stop"
+
+
+def _usage(say: Say) -> dict[str, Any]:
+    return {
+        "prompt_tokens": say.usage[0],
+        "completion_tokens": say.usage[1],
+        "total_tokens": sum(say.usage),
+        "prompt_tokens_details": {"cached_tokens": say.cached},
+        "completion_tokens_details": {"reasoning_tokens": say.thinking_tokens},
+    }
+
+
+def stream_error(frames_sent: int) -> bytes:
+    return data(error(OVERLOADED)[1])
+
+
+def error(fail: Fail) -> tuple[int, dict[str, Any]]:
+    kind = "server_error" if fail.status >= 500 else "invalid_request_error"
+    if fail.status == 429:
+        kind = QUOTA if fail.code == QUOTA else "requests"
+    message = _WORDING.get(fail.code or "", fail.message)
+    code = fail.code or _CODES.get(fail.status)
+    return fail.status, {"error": {"message": message, "type": kind, "param": None, "code": code}}
