@@ -1,0 +1,75 @@
+"""A converted model in memory. Everything here blocks, and runs on the engine's threads."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ctranslate2  # type: ignore[import-untyped]
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from ..errors import ProviderError
+from .engine import Step
+from .prompt import TURN_END, TURN_START, Prompt
+from .sampling import Sampling
+
+
+class Model:
+    def __init__(self, folder: Path, answers: int, threads_each: int) -> None:
+        try:
+            self._window: int = json.loads((folder / "window.json").read_bytes())
+            self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._generator = ctranslate2.Generator(
+                str(folder), compute_type="int8", inter_threads=answers, intra_threads=threads_each
+            )
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise ProviderError(
+                "not_found", f"Cannot load {folder}: {error}. Delete it to have it made again."
+            ) from None
+        # A turn marker in someone's text is only text.
+        self._tokenizer.encode_special_tokens = True
+        self._ends = [self._tokenizer.token_to_id(mark) for mark in (TURN_END, TURN_START)]
+
+    def generate(self, prompt: Prompt, sampling: Sampling, report: Callable[[Step], bool]) -> None:
+        """Report each step, for as long as `report` returns True."""
+        tokens = self._tokens(prompt)
+        if len(tokens) >= self._window:
+            raise ProviderError(
+                "context_length",
+                f"The prompt has {len(tokens)} tokens, and the model's window holds "
+                f"{self._window}: shorten it, or compact the history.",
+            )
+        most = min(sampling.max_tokens, self._window - len(tokens))
+        decoder = DecodeStream(skip_special_tokens=True)
+        written = 0
+
+        def on_token(token: Any) -> bool:
+            nonlocal written
+            written += 1
+            if token.token_id in self._ends:
+                return not report(Step("", len(tokens), written))
+            text = decoder.step(self._tokenizer, token.token_id) or ""
+            text = prompt.opening + text if written == 1 else text
+            return not report(Step(text, len(tokens), written, is_cut_off=written == most))
+
+        if report(Step("", len(tokens), 0)):
+            self._generator.generate_batch(
+                [tokens],
+                max_length=most,
+                end_token=self._ends,
+                include_prompt_in_result=False,  # which reads the prompt in one pass
+                callback=on_token,
+                **sampling.options(self._tokenizer.get_vocab_size()),
+            )
+
+    def _tokens(self, prompt: Prompt) -> list[str]:
+        tokens = []
+        for role, text in prompt.turns:
+            tokens += [TURN_START, *self._split(f"{role}\n{text}"), TURN_END, *self._split("\n")]
+        return [*tokens, TURN_START, *self._split(f"assistant\n{prompt.opening}")]
+
+    def _split(self, text: str) -> list[str]:
+        # Unlike `encode`, the batch form releases the GIL.
+        tokens: list[str] = self._tokenizer.encode_batch([text], add_special_tokens=False)[0].tokens
+        return tokens
