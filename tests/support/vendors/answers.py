@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 CONTEXT_LENGTH = "context_length_exceeded"
@@ -18,7 +18,7 @@ class Call:
     """
 
     name: str
-    arguments: dict[str, Any] | str = ""
+    arguments: dict[str, Any] | str = field(default_factory=dict)
     id: str | None = None
 
     @property
