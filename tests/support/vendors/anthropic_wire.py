@@ -188,7 +188,7 @@ def stream(seen: Seen, say: Say) -> Iterator[Frame]:
     message = whole(seen, say)
     usage = message["usage"]
     so_far = usage | {"output_tokens": min(1, say.usage[1])}
-    opening = message | {"content": [], "stop_reason": None, "usage": so_far}
+    opening: dict[str, Any] = message | {"content": [], "stop_reason": None, "usage": so_far}
     yield Frame(event("message_start", message=opening))
     yield Frame(event("ping"))
     calls = iter(say.calls)

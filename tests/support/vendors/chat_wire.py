@@ -42,7 +42,7 @@ def read(body: dict[str, Any]) -> Conversation:
 def broken_rules(seen: Seen) -> Iterator[str]:
     if "max_tokens" in seen.body and _reasons(seen.model or ""):
         yield f"{seen.model} takes max_completion_tokens, not max_tokens"
-    previous = None
+    previous = ""
     for index, message in enumerate(seen.body["messages"]):
         role, calls = message["role"], message.get("tool_calls")
         if role not in ("system", "developer", "user", "assistant", "tool"):

@@ -157,7 +157,8 @@ def _namespace(seen: Seen, call: Call) -> dict[str, str]:
 
 def stream(seen: Seen, say: Say) -> Iterator[Frame]:
     response = whole(seen, say)
-    blank = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    blank: dict[str, Any] = {"status": "in_progress", "output": []}
+    blank |= {"usage": None, "incomplete_details": None}
     events: list[_Event] = [(n, {"response": response | blank}) for n in ("created", "in_progress")]
     for index, item in enumerate(response["output"]):
         opening, middle = _item_events(item, say)

@@ -46,7 +46,8 @@ def _fields(record: Any) -> tuple[dict[str, Any], set[str]]:
 
     hints = typing_extensions.get_type_hints(record, include_extras=True)
     # Postponed annotations hide `Required` from __required_keys__.
-    return hints, {name for name in hints if typing.get_origin(hints[name]) is typing.Required}
+    marks: dict[str, Any] = {name: typing.get_origin(hint) for name, hint in hints.items()}
+    return hints, {name for name, mark in marks.items() if mark is typing.Required}
 
 
 def _bare(hint: Any) -> Any:

@@ -72,7 +72,8 @@ class VendorServer:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         exchange = Exchange(reader, writer)
         while request := await exchange.receive():
-            seen = see(*route(request.method, request.path), *request, exchange.peer_port)
+            wire, action = route(request.method, request.path)
+            seen = see(wire, action, *request, exchange.peer_port)
             released = self._released
             self.requests.append(seen)
             self.active += 1
