@@ -1,0 +1,1 @@
+"""Benchmarks: `compare` (against other libraries), `alone` (retinue only) and `chart`."""
