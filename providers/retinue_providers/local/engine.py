@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_WORKERS = 4
 _MOST_THREADS_EACH = 4
+_CLOSED = "The local model was unloaded, because its team or the program is ending."
 
 
 class Step(Struct, frozen=True):
@@ -104,6 +105,8 @@ class Engine:
         atexit.register(self._close_and_wait)
 
     def start(self, prompt: Prompt, sampling: Sampling) -> Job:
+        if self._is_closed:
+            raise ProviderError("unavailable", _CLOSED)
         self._jobs.put(job := Job(prompt, sampling))
         return job
 
@@ -142,7 +145,7 @@ class Engine:
             return ProviderError(error.kind, str(error))
         except Exception as error:
             return ProviderError("unavailable", f"The local model failed: {error!r}.")
-        return ProviderError("unavailable", "The team has closed.") if self._is_closed else None
+        return ProviderError("unavailable", _CLOSED) if self._is_closed else None
 
     def _loaded(self) -> "Model":
         with self._lock:

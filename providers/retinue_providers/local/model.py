@@ -42,14 +42,16 @@ class Model:
             )
         most = min(sampling.max_tokens, self._window - len(tokens))
         decoder = DecodeStream(skip_special_tokens=True)
-        written = 0
+        # ctranslate2 frees the callback on its own thread, a moment after it returns. If the
+        # callback held `self`, that could keep the model alive into the interpreter's exit.
+        tokenizer, ends, written = self._tokenizer, self._ends, 0
 
         def on_token(token: Any) -> bool:
             nonlocal written
             written += 1
-            if token.token_id in self._ends:
+            if token.token_id in ends:
                 return not report(Step("", len(tokens), written))
-            text = decoder.step(self._tokenizer, token.token_id) or ""
+            text = decoder.step(tokenizer, token.token_id) or ""
             text = prompt.opening + text if written == 1 else text
             return not report(Step(text, len(tokens), written, is_cut_off=written == most))
 

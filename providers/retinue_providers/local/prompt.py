@@ -22,8 +22,10 @@ _TOOLS = """You have access to the following tools:
 
 To call a tool, answer in this format, with no other text:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>"""
-# Without this, a small model repeats its call instead of reading the result.
-_AFTER_RESULTS = "Use this to answer my question in plain words."
+# Without one of these, a small model repeats its call instead of reading the result.
+_ASK_FOR_TEXT = "Tell me the result in one sentence."
+_ASK_FOR_JSON = "Tell me the result as JSON."
+_VALUE_STARTS = {"string": ' "', "array": " [", "integer": " ", "number": " "}
 
 
 class Prompt(Struct, frozen=True):
@@ -38,7 +40,8 @@ def render(request: Request) -> Prompt:
     if request.output_schema is not None:
         system = schema_instructions(system, request.output_schema)
         opening = "" if request.tools else _opening(request.output_schema)
-    turns = [("system", system), *map(_turn, request.messages)]
+    ask = _ASK_FOR_TEXT if request.output_schema is None else _ASK_FOR_JSON
+    turns = [("system", system), *(_turn(message, ask) for message in request.messages)]
     return Prompt([(role, mend(text)) for role, text in turns if text], opening)
 
 
@@ -53,16 +56,21 @@ def _tool(tool: ToolSpec) -> dict[str, Any]:
 
 def _opening(schema: Mapping[str, Any]) -> str:
     """Left alone, a small model answers in prose or recites the schema."""
-    required = follow(schema, schema).get("required")
-    return f"{{{_json(required[0])}:" if required else ""
+    root = follow(schema, schema)
+    if root.get("type") != "object" or not root.get("required"):
+        return ""
+    name = root["required"][0]
+    field = root.get("properties", {}).get(name)
+    kind = field.get("type") if isinstance(field, Mapping) else None
+    return f"{{{_json(name)}:{_VALUE_STARTS.get(str(kind), '')}"
 
 
-def _turn(message: Message) -> tuple[str, str]:
+def _turn(message: Message, after_results: str) -> tuple[str, str]:
     if message.role == "assistant":
         calls = _json([_call(call) for call in message.calls])
         return "assistant", message.text + (CALLS_START + calls + CALLS_END) * bool(message.calls)
     text = _text(message.parts)
-    return "user", f"{text}\n{_AFTER_RESULTS}" if message.role == "tool" else text
+    return "user", f"{text}\n\n{after_results}" if message.role == "tool" else text
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
@@ -79,6 +87,7 @@ def _text(parts: Sequence[Part]) -> str:
             kind = type(part).__name__
             pieces.append(f"[{kind} ({part.media_type}) left out: this model reads only text.]")
         elif isinstance(part, ToolResult):
-            result = "Error: " * part.is_error + _text([Text(part.text), *part.media])
-            pieces.append(f"<tool_response>\n{result}\n</tool_response>")
-    return "\n\n".join(pieces)
+            # SmolLM2 knows no markup for results, and copies any that it is shown.
+            outcome = "failed" if part.is_error else "returned"
+            pieces += [f"The tool {part.name} {outcome}: {part.text}", _text(part.media)]
+    return "\n\n".join(filter(None, pieces))
