@@ -23,7 +23,7 @@ from benchmarks.rows import ROWS
 CONTESTANTS = ("retinue", *PEERS, "floor")
 # The most runs of a row: retinue and the floor, the best peer, that peer on aiohttp, other peers.
 RATIONS = {
-    "crowd": {"ours": 5, "best": 5, "aiohttp": 3, "other": 1},
+    "crowd": {"ours": 5, "best": 5, "aiohttp": 1, "other": 1},
     "tls": {"ours": 3, "best": 1, "aiohttp": 1, "other": 0},
 }
 

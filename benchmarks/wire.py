@@ -70,7 +70,7 @@ def chat_completions(deltas: int, call: Call | None, serial: int) -> Answer:
 
 
 def anthropic_messages(deltas: int, call: Call | None, serial: int) -> Answer:
-    message = {
+    message: Json = {
         "id": f"msg_{serial:024}",
         "type": "message",
         "role": "assistant",

@@ -29,14 +29,13 @@ class Agno:
             max_retries=0,
             client_params={"http_client": self.http},
         )
-        agent = Agent(model=model, tools=list(tools), telemetry=False)
-        return agent, [Message(**message) for message in history]
+        # Passed as the run's input instead, the history would be serialised a second time.
+        earlier = [Message(**message) for message in history] or None
+        return Agent(model=model, tools=list(tools), additional_input=earlier, telemetry=False)
 
     async def turn(self, agent: Any) -> int:
-        own, history = agent
-        prompt = [*history, Message(role="user", content=PROMPT)] if history else PROMPT
         deltas = 0
-        async for event in own.arun(prompt, stream=True):
+        async for event in agent.arun(PROMPT, stream=True):
             deltas += event.content == DELTA
         return deltas
 
