@@ -37,6 +37,7 @@ async def watch_lag(lags: list[float]) -> None:
 
 async def scale(trial: Trial) -> Result:
     await trial.warm_up()
+    await anyio.sleep(0)  # anyio imports its backend on first use.
     result = memory("before")
     lags: list[float] = []
     began = time.process_time()
