@@ -85,7 +85,9 @@ _BUILT_IN = (
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         needs_key=True,
         price_id="anthropic",
-        tiers=_tiers("claude-haiku-5-5", "claude-haiku-5-5", "claude-sonnet-5-5", "claude-opus-5-5"),
+        tiers=_tiers(
+            "claude-haiku-5-5", "claude-haiku-5-5", "claude-sonnet-5-5", "claude-opus-5-5"
+        ),
     ),
     ProviderSpec(
         "gemini",
@@ -109,7 +111,9 @@ _BUILT_IN = (
     _preset("groq", "https://api.groq.com/openai/v1", "openai/gpt-oss-120b"),
     _preset("deepseek", "https://api.deepseek.com", "deepseek-v4-flash"),
     _preset("mistral", "https://api.mistral.ai/v1", "mistral-medium-latest"),
-    ProviderSpec("local", "retinue_providers.local:provider", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+    ProviderSpec(
+        "local", "retinue_providers.local:provider", "HuggingFaceTB/SmolLM2-360M-Instruct"
+    ),
     ProviderSpec("mock", "retinue_providers.mock:provider", "mock"),
 )
 _BY_NAME = {spec.name: spec for spec in _BUILT_IN}

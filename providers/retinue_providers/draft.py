@@ -130,6 +130,10 @@ class Draft:
             for block in self.blocks:
                 text, echo = hide("".join(block.chunks), self._secrets), block.echo or EMPTY
                 if block.kind == "call":
+                    if self.stop == "refusal":
+                        continue  # the vendor has disowned it
+                    if self.stop == "max_tokens" and block is self.blocks[-1]:
+                        text = text.strip() or "{"  # cut off before its arguments began
                     ids.add(id := block.id if block.id and block.id not in ids else new_call_id())
                     parts.append(ToolCall.from_json(id, block.name, text, echo))
                 elif block.kind == "native":

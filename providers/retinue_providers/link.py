@@ -19,6 +19,13 @@ KeyFinder = Callable[[str], Awaitable[str | None]]
 _SALT = os.urandom(4).hex()
 
 
+def secrets_of(route: Route) -> list[str]:
+    auth = route.auth
+    held = auth.key if isinstance(auth, ApiKey) else auth and auth.token
+    own = [held] if isinstance(held, str) else []
+    return [*own, *route.headers.values(), *proxy_secrets(route.proxy_url)]
+
+
 class Link:
     __slots__ = ("base_url", "identity", "idle_timeout", "key", "route", "secrets", "spec")
 
@@ -30,11 +37,7 @@ class Link:
         self.base_url = base_url.rstrip("/") if base_url else ""
         self.key = key
         self.idle_timeout = idle_timeout
-        self.secrets = (
-            *([key] if key else []),
-            *route.headers.values(),
-            *proxy_secrets(route.proxy_url),
-        )
+        self.secrets = (*secrets_of(route), *([key] if key else ()))
         # A refreshed token still belongs to the same account.
         refreshed = isinstance(route.auth, Bearer) and callable(route.auth.token)
         credential = f"{_SALT}{hash(route.auth)}" if refreshed else key

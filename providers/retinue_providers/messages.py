@@ -67,7 +67,9 @@ class ToolCall(Struct, frozen=True, omit_defaults=True, tag="tool_call"):
         _freeze_field(self, "echo")
 
     @classmethod
-    def from_json(cls, id: str, name: str, text: str, echo: Mapping[str, Any] = EMPTY) -> "ToolCall":
+    def from_json(
+        cls, id: str, name: str, text: str, echo: Mapping[str, Any] = EMPTY
+    ) -> "ToolCall":
         id, name, text = mend(id), mend(name), mend(text)
         try:
             arguments = parse(text) if text.strip() not in ("", "null") else {}

@@ -123,9 +123,9 @@ def _spell_out_route(route: Route, given: dict[str, Any]) -> dict[str, Any]:
 def as_fallback(route: Route, primary: Route) -> Route:
     """A fallback with what it inherits: the proxy, neutral params, and its own provider's key."""
     inherited: dict[str, Any] = {}
-    if route.provider == primary.provider and route.auth is None and not route.headers:
-        if route.base_url is None or same_url(route.base_url, primary.base_url):
-            inherited = {name: getattr(primary, name) for name in ("auth", "base_url", "headers")}
+    same_place = route.base_url is None or same_url(route.base_url, primary.base_url)
+    if route.provider == primary.provider and same_place and not (route.auth or route.headers):
+        inherited = {name: getattr(primary, name) for name in ("auth", "base_url", "headers")}
     return replace(
         route,
         proxy_url=route.proxy_url or primary.proxy_url,

@@ -107,7 +107,12 @@ def scrub(text: str, secrets: Iterable[str]) -> str:
     forms = {
         form
         for secret in secrets
-        for form in (secret, quote(secret, safe=""), secret.replace("/", "\\/"), *secret.split()[1:])
+        for form in (
+            secret,
+            quote(secret, safe=""),
+            secret.replace("/", "\\/"),
+            *secret.split()[1:],
+        )
         if len(form) >= 4
     }
     for form in sorted(forms, key=len, reverse=True):

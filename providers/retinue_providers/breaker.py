@@ -1,0 +1,94 @@
+"""Circuit breakers, so that many agents do not each wait out the same outage.
+
+A circuit covers one endpoint, model, credential and proxy: an overloaded model must not close
+off its fallback, nor one tenant's dead proxy the others.
+"""
+
+import anyio
+
+from .errors import ProviderError
+from .link import Link
+from .retry import TRANSIENT, Retry
+
+_FAILURES_TO_OPEN = 5
+_MOST_CIRCUITS = 10_000
+
+
+class _Circuit:
+    def __init__(self, error: ProviderError) -> None:
+        self.kind, self.status = error.kind, error.status
+        self.failures = 0
+        self.pause = 0.0
+        self.open_until = 0.0
+        self.probe: Link | None = None
+        self.verdict = anyio.Event()
+
+
+class Breakers:
+    """Holds a circuit only while it is failing."""
+
+    def __init__(self, retry: Retry) -> None:
+        self._retry = retry
+        self._circuits: dict[int, _Circuit] = {}
+
+    @staticmethod
+    def _key(link: Link) -> int:
+        return hash((link.identity, link.route.proxy_url))
+
+    def _opened(self, link: Link) -> _Circuit | None:
+        circuit = self._circuits.get(self._key(link)) if self._circuits else None
+        return circuit if circuit and circuit.failures >= _FAILURES_TO_OPEN else None
+
+    def is_open(self, link: Link) -> bool:
+        return self._opened(link) is not None
+
+    async def admit(self, link: Link, *, last_resort: bool) -> ProviderError | None:
+        """None lets the request go, perhaps as the one probe. Follow it with `record`.
+
+        With nowhere else to go, a request sits out a short pause and one probe, so that a blip
+        does not fail every agent at once.
+        """
+        if (circuit := self._opened(link)) is None:
+            return None
+        wait = circuit.open_until - anyio.current_time()
+        if last_resort and 0 < wait <= 4 * self._retry.base_delay:
+            verdict = circuit.verdict
+            with anyio.move_on_after(wait):
+                await verdict.wait()
+            wait = circuit.open_until - anyio.current_time() if verdict.is_set() else 0
+        if self._opened(link) is circuit and wait <= 0:
+            if circuit.probe is None:
+                circuit.probe = link
+                return None
+            if last_resort:
+                await circuit.verdict.wait()
+        if self._opened(link) is not circuit:
+            return None
+        wait = max(circuit.open_until - anyio.current_time(), 0)
+        message = (
+            f"Not sent: its last {circuit.failures} requests failed. Try again in {wait:.1f} s."
+        )
+        return ProviderError(circuit.kind, message, status=circuit.status, retry_after=wait)
+
+    def record(self, link: Link, error: ProviderError | None) -> None:
+        """Note how a request ended. Any reply but a transient failure shows the endpoint is up."""
+        if error is None or error.kind not in TRANSIENT:
+            if self._circuits and (closed := self._circuits.pop(self._key(link), None)):
+                closed.verdict.set()
+            return
+        if len(self._circuits) >= _MOST_CIRCUITS:
+            self._circuits.pop(next(iter(self._circuits))).verdict.set()
+        circuit = self._circuits.setdefault(self._key(link), _Circuit(error))
+        circuit.kind, circuit.status = error.kind, error.status
+        circuit.failures += 1
+        if circuit.failures == _FAILURES_TO_OPEN or circuit.probe is link:
+            doubled = max(2 * circuit.pause, 2 * self._retry.base_delay, error.retry_after or 0)
+            circuit.pause = min(doubled, self._retry.max_delay)
+            circuit.open_until = anyio.current_time() + circuit.pause
+
+    def release(self, link: Link) -> None:
+        """End a probe, however it went: a cancelled one must not keep the circuit open."""
+        if (circuit := self._opened(link)) and circuit.probe is link:
+            circuit.probe = None
+            circuit.verdict.set()
+            circuit.verdict = anyio.Event()

@@ -1,0 +1,134 @@
+"""What a failure means: one classification for every wire, in or out of a stream."""
+
+import math
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from .errors import ErrorKind, ProviderError
+from .jsontext import parse
+
+_KIND_OF_STATUS: Mapping[int, ErrorKind] = {
+    401: "auth",
+    402: "quota",
+    403: "auth",
+    404: "not_found",
+    407: "auth",
+    408: "timeout",
+    429: "rate_limit",
+    501: "bad_request",
+}
+# For errors inside a 200, which carry a code and no status.
+_STATUS_OF_CODE = {
+    code: status
+    for status, codes in {
+        400: "invalid_request_error invalid_prompt invalid_argument failed_precondition "
+        "tool_use_failed content_filter content_policy_violation invalid_image",
+        401: "authentication_error invalid_api_key unauthenticated",
+        402: "billing_error",
+        403: "permission_error permission_denied",
+        404: "not_found_error model_not_found not_found",
+        413: "request_too_large",
+        429: "rate_limit_error rate_limit_exceeded resource_exhausted insufficient_quota",
+        500: "api_error server_error internal",
+        503: "unavailable server_is_overloaded",
+        504: "timeout_error deadline_exceeded",
+        529: "overloaded_error",
+    }.items()
+    for code in codes.split()
+}
+_QUOTA_CODES = {"insufficient_quota", "billing_error", "billing_hard_limit_reached"}
+_CONTEXT_CODES = {"context_length_exceeded", "exceed_context_size_error"}
+# For vendors that have no code for it.
+_CONTEXT_PHRASES = (
+    "prompt is too long",
+    "exceed context limit",
+    "exceeds the maximum number of tokens",
+    "maximum context length",
+    "exceeds the context window",
+    "exceeds the available context size",
+    "input is too long",
+)
+_REMEDIES: Mapping[ErrorKind, str] = {
+    "auth": " Check the key or token.",
+    "not_found": " Check the model's name and the base URL.",
+    "quota": " Check the account's billing, or add a fallback.",
+    "context_length": " Shorten the prompt, or compact or rewind the history.",
+}
+
+
+def classify_response(status: int, headers: Mapping[str, str], body: bytes) -> ProviderError:
+    """The error for a response that is not an answer. Its text is not yet scrubbed or cut."""
+    try:
+        document = parse(body)
+    except (ValueError, RecursionError):
+        document = " ".join(body.decode(errors="replace").split())
+    return classify(document, status, headers)
+
+
+def classify(
+    document: Any, status: int | None = None, headers: Mapping[str, str] | None = None
+) -> ProviderError:
+    error = _error_object(document)
+    codes = [str(error[key]).lower() for key in ("code", "type", "status") if error.get(key)]
+    message = str(error.get("message") or error.get("detail") or document or "(no body)")
+    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
+        message += f": {metadata['raw']}"
+    status = status or _implied_status(error, codes)
+    kind: ErrorKind
+    if _QUOTA_CODES.intersection(codes):
+        kind = "quota"
+    elif _CONTEXT_CODES.intersection(codes) or (
+        status in (400, 413, 422) and any(words in message.lower() for words in _CONTEXT_PHRASES)
+    ):
+        kind = "context_length"
+    else:
+        kind = kind_of_status(status)
+    return ProviderError(
+        kind,
+        f"HTTP {status}: {message.rstrip('.')}.{_REMEDIES.get(kind, '')}",
+        status=status,
+        retry_after=_retry_after(headers or {}, error),
+    )
+
+
+def kind_of_status(status: int) -> ErrorKind:
+    if status < 400:
+        return "protocol"
+    return _KIND_OF_STATUS.get(status, "bad_request" if status < 500 else "unavailable")
+
+
+def _error_object(document: Any) -> dict[str, Any]:
+    if isinstance(document, list) and document:
+        document = document[0]
+    if isinstance(document, dict) and document.get("error"):
+        document = document["error"]
+    return document if isinstance(document, dict) else {"message": document}
+
+
+def _implied_status(error: Mapping[str, Any], codes: list[str]) -> int:
+    for value in (error.get("status_code"), *codes):
+        if str(value).isdecimal() and 400 <= int(str(value)) <= 599:
+            return int(str(value))
+    if _CONTEXT_CODES.intersection(codes):
+        return 400
+    return next((_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE), 500)
+
+
+def _retry_after(headers: Mapping[str, str], error: Mapping[str, Any]) -> float | None:
+    candidates = [(headers.get("retry-after-ms"), 1000), (headers.get("retry-after"), 1)]
+    if isinstance(details := error.get("details"), list):
+        delays = (detail.get("retryDelay") for detail in details if isinstance(detail, dict))
+        candidates += [(str(delay).removesuffix("s"), 1) for delay in delays]
+    for text, per_second in candidates:
+        with suppress(ValueError):
+            if text and math.isfinite(delay := float(text) / per_second):
+                return max(delay, 0.0)
+    if date := headers.get("retry-after"):
+        from email.utils import mktime_tz, parsedate_tz
+
+        with suppress(ValueError, OverflowError):
+            if parsed := parsedate_tz(date):
+                return max(mktime_tz(parsed) - time.time(), 0.0)
+    return None

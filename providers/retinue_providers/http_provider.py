@@ -1,0 +1,107 @@
+"""A provider made of a wire format and a connection pool."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from importlib import import_module
+from typing import Any, TypeVar
+
+import anyio.to_thread
+
+from .classify import classify_response
+from .draft import Draft
+from .errors import ProviderError
+from .jsontext import encode
+from .link import Link
+from .portable import Prefix, portable
+from .provider import Provider, Request
+from .quirks import quirks_of
+from .reader import read_answer, read_body
+from .transport.exchange import Outgoing, Response
+from .transport.pools import Pools
+from .wire.adapter import Wire, overlay
+
+T = TypeVar("T")
+
+_HEADERS = {
+    "content-type": "application/json",
+    "accept": "text/event-stream, application/json",
+    "accept-encoding": "identity",
+    "user-agent": "retinue",
+}
+_ERROR_BODY_BYTES = 2**16
+
+
+class HttpProvider(Provider):
+    def __init__(self, wire: Wire, pools: Pools) -> None:
+        self._wire = wire
+        self._pools = pools
+
+    async def generate(self, request: Request, link: Link, draft: Draft) -> None:
+        wire = self._wire
+        quirks = quirks_of(wire.name, link)
+        request = portable(request, link, quirks)
+        body = encode(overlay(wire.body(request, link, quirks), link.vendor_params))
+        url = link.base_url + wire.path(link)
+        decoder = wire.decoder(draft)
+        await self._exchange(link, "POST", url, body, lambda got: read_answer(got, decoder))
+        if quirks.prefix_bound and any(block.kind == "thinking" for block in draft.blocks):
+            draft.origin_suffix = Prefix(request).after(request.messages)
+
+    async def _exchange(
+        self,
+        link: Link,
+        method: str,
+        url: str,
+        body: bytes,
+        read: Callable[[Response], Awaitable[T]],
+    ) -> T:
+        headers = _HEADERS | self._wire.headers(link)
+        headers.update((name.lower(), value) for name, value in link.route.headers.items())
+        self._pools.hold(link.route.proxy_url)
+        try:
+            pool = await self._pools.pool_for(link)
+            response = await pool.send(Outgoing(method, url, headers, body, link.idle_timeout))
+            try:
+                if not 200 <= response.status < 300:
+                    raise await _failure(response, link)
+                return await read(response)
+            finally:
+                await response.aclose()
+        finally:
+            self._pools.release(link.route.proxy_url)
+
+    async def _sdk(self, link: Link) -> Any:
+        async def fetch(method: str, url: str, body: bytes) -> bytes:
+            return await self._exchange(
+                link, method, url, body, lambda got: read_body(got, link.idle_timeout)
+            )
+
+        def build() -> Any:
+            return import_module(".sdk", __package__).SdkClient(
+                self._wire.sdk, link.base_url, fetch
+            )
+
+        return await anyio.to_thread.run_sync(build, abandon_on_cancel=True)
+
+    async def models(self, link: Link) -> list[str]:
+        names: list[str] = await (await self._sdk(link)).models()
+        return names
+
+    async def embed(
+        self, texts: Sequence[str], model: str, link: Link, draft: Draft
+    ) -> list[list[float]]:
+        if self._wire.sdk == "anthropic":
+            return await super().embed(texts, model, link, draft)
+        vectors, draft.usage = await (await self._sdk(link)).embed(list(texts), model)
+        return list(vectors)
+
+
+async def _failure(response: Response, link: Link) -> ProviderError:
+    body = b""
+    try:
+        while len(body) < _ERROR_BODY_BYTES:
+            if not (chunk := await response.read(min(link.idle_timeout, 5))):
+                break
+            body += chunk
+    except ProviderError:
+        pass  # the status says more than the broken body does
+    return classify_response(response.status, response.headers, body)

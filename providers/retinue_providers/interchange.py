@@ -1,0 +1,183 @@
+"""Histories to and from the plain message lists of OpenAI's and Anthropic's APIs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from .draft import new_call_id
+from .errors import StateError
+from .frozen import thaw
+from .jsontext import encode
+from .link import Link
+from .media import Document, Image
+from .messages import Message, Part, Text, ToolCall, ToolResult
+from .portable import portable
+from .provider import Request
+from .quirks import Quirks
+from .route import Route
+
+_ROLES = {"model": "assistant", "developer": "system"}
+_UNPORTABLE = ("thinking", "redacted_thinking", "server_tool_use", "mcp_tool_use")
+
+
+def import_history(messages: Iterable[Message | Mapping[str, Any]]) -> tuple[list[Message], str]:
+    """A valid history, and the text of any system messages."""
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        raise StateError("history.invalid", "history is a list of messages.")
+    read: list[Message] = []
+    system: list[str] = []
+    for index, item in enumerate(messages):
+        try:
+            if isinstance(item, Message):
+                read.append(item)
+            elif "parts" in item and all("type" in part for part in item["parts"]):
+                read.append(msgspec.convert(item, Message))
+            elif (role := _ROLES.get(item["role"], item["role"])) == "system":
+                system += [p.text for p in _parts(item.get("content")) if isinstance(p, Text)]
+            else:
+                read.append(_message(role, item))
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            problem = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise StateError(
+                "history.invalid",
+                f"history[{index}] cannot be read: {problem}. Give Messages, or OpenAI-style or "
+                'Anthropic-style dicts such as {"role": "user", "content": "Hello"}.',
+            ) from None
+    return repair(read), "\n\n".join(system)
+
+
+def _message(role: str, item: Mapping[str, Any]) -> Message:
+    parts = _parts(item["content"] if "content" in item else item.get("parts"))
+    if role == "tool":
+        return Message("tool", (_result(item["tool_call_id"], parts, False),))
+    if role not in ("user", "assistant"):
+        raise ValueError(f"its role is {role!r}")
+    if not item.keys() & {"content", "parts", "tool_calls"}:
+        raise KeyError("content")
+    for call in item.get("tool_calls") or ():
+        function = call["function"]
+        parts.append(_call(call.get("id"), function["name"], function.get("arguments")))
+    return Message("user" if role == "user" else "assistant", tuple(parts))
+
+
+def _call(id: str | None, name: str, arguments: Any) -> ToolCall:
+    text = arguments if isinstance(arguments, str) else encode(arguments).decode()
+    return ToolCall.from_json(id or new_call_id(), name, text)
+
+
+def _result(call_id: str, parts: list[Part], failed: bool) -> ToolResult:
+    text = "\n".join(part.text for part in parts if isinstance(part, Text))
+    media = tuple(part for part in parts if isinstance(part, Image | Document))
+    return ToolResult(call_id, "", text, "error" if failed else "ok", media)
+
+
+def _parts(content: Any) -> list[Part]:
+    blocks = [content] if isinstance(content, str | Mapping) else content or ()
+    return [part for block in blocks if (part := _part(block))]
+
+
+def _part(block: Any) -> Part | None:
+    if isinstance(block, str):
+        return Text(block)
+    match block.get("type", "text"):
+        case "text" | "input_text" | "output_text":
+            return Text(block["text"])
+        case "refusal":
+            return Text(block["refusal"])
+        case "tool_use":
+            return _call(block.get("id"), block["name"], block.get("input"))
+        case "tool_result":
+            content = _parts(block.get("content"))
+            return _result(block["tool_use_id"], content, bool(block.get("is_error")))
+        case "image_url":
+            image = block["image_url"]
+            return Image(_remote(image if isinstance(image, str) else image["url"]))
+        case "file":
+            return Document(_remote(block["file"]["file_data"]), name=block["file"].get("filename"))
+        case "image" | "document" as kind:
+            source = block["source"]
+            if source["type"] == "text":
+                return Text(source["data"])
+            url = _remote(source.get("url") or f"data:;base64,{source['data']}")
+            return (Image if kind == "image" else Document)(url, source.get("media_type", ""))
+        case kind if kind in _UNPORTABLE or kind.endswith("_tool_result"):
+            return None  # valid only at the endpoint that made it, which a plain list does not name
+        case kind:
+            raise ValueError(f"it has a part of type {kind!r}")
+
+
+def _remote(url: str) -> str:
+    # An imported conversation may be a stranger's, so it must never name a local file.
+    if not url.startswith(("http://", "https://", "data:")):
+        raise ValueError("its attachment is neither an http(s) URL nor a data: URL")
+    return url
+
+
+def repair(messages: list[Message]) -> list[Message]:
+    """Give every call exactly one result, straight after it, and drop what is empty."""
+    repaired: list[Message] = []
+    calls: list[ToolCall] = []
+    results: list[ToolResult] = []
+    waiting: list[Message] = []  # what the user said since the last assistant message
+
+    def close_step() -> None:
+        if calls:
+            repaired.append(Message("tool", tuple(_claim(results, call) for call in calls)))
+        for orphan in results:
+            text = f"[The result of a tool call that is not in this history]\n{orphan.text}"
+            repaired.append(Message("user", (Text(text), *orphan.media), note="result"))
+        repaired.extend(waiting)
+        del calls[:], results[:], waiting[:]
+
+    for message in messages:
+        if message.role == "assistant":
+            close_step()
+            kept = tuple(
+                p for p in message.parts if not isinstance(p, ToolResult | Image | Document)
+            )
+            if not (message := _with_parts(message, kept)).is_empty:
+                repaired.append(message)
+                calls += message.calls
+            continue
+        results += [part for part in message.parts if isinstance(part, ToolResult)]
+        said = [p for p in message.parts if isinstance(p, Image | Document) or _has_text(p)]
+        if said:
+            waiting.append(_with_parts(replace(message, role="user"), tuple(said)))
+    close_step()
+    return repaired
+
+
+def _has_text(part: Part) -> bool:
+    return isinstance(part, Text) and bool(part.text.strip())
+
+
+def _with_parts(message: Message, parts: tuple[Part, ...]) -> Message:
+    return message if len(parts) == len(message.parts) else replace(message, parts=parts)
+
+
+def _claim(results: list[ToolResult], call: ToolCall) -> ToolResult:
+    for index, result in enumerate(results):
+        if result.call_id == call.id:
+            return replace(results.pop(index), name=call.name)
+    return ToolResult.unfinished(call, started=True)
+
+
+def export_history(
+    history: Iterable[Message], style: Literal["openai", "anthropic"]
+) -> list[dict[str, Any]]:
+    """The history as the `messages` of that vendor's API. Reasoning is left out."""
+    from .wire import anthropic, chat
+
+    if style not in ("openai", "anthropic"):
+        raise StateError("history.invalid", 'The style is "openai" or "anthropic".')
+    messages = repair(list(history))
+    quirks = Quirks(r"[a-zA-Z0-9_-]{1,40}", media_in_results=style == "anthropic")
+    nowhere = Link(Route("mock", "export"), None, None, 0)
+    fitted = portable(Request(messages), nowhere, quirks).messages
+    fitted = [message for message in fitted if message.note != "filler"]
+    plain: list[dict[str, Any]] = thaw(
+        chat.render(fitted, quirks) if style == "openai" else anthropic.render(fitted)
+    )
+    return plain

@@ -1,0 +1,169 @@
+"""The one pass that fits a valid history to the endpoint about to receive it.
+
+It is append-only: adding messages never changes how earlier ones come out, which keeps prompt
+caches warm and signatures valid.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+from zlib import crc32
+
+from msgspec.structs import replace
+
+from .frozen import EMPTY
+from .jsontext import encode
+from .link import Link
+from .media import Document, Image
+from .messages import TOOL_NAME, Message, Part, Text, Thinking, ToolCall, ToolResult, user_note
+from .provider import Request
+from .quirks import Quirks
+from .schemas import schema_instructions
+
+_OPENING = user_note("filler", "(The conversation begins.)")
+_GO_ON = user_note("filler", "Continue.")
+_ACKNOWLEDGED = Message("assistant", (Text("(I have the tool results.)"),))
+
+
+def portable(request: Request, link: Link, quirks: Quirks) -> Request:
+    native = quirks.schema_mode == "always" or (
+        quirks.schema_mode == "without_tools" and not request.tools
+    )
+    if request.output_schema is not None and not native:
+        system = schema_instructions(request.system, request.output_schema)
+        request = replace(request, system=system, output_schema=None)
+    return replace(request, messages=_Fitter(request, link, quirks).fit())
+
+
+class Prefix:
+    """A running checksum of everything that a model has read before a given message."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._read = 0
+        self._sum: int | None = None
+
+    def after(self, messages: Sequence[Message]) -> str:
+        """The checksum, as a suffix for an origin. `messages` may only grow between calls."""
+        if self._sum is None:
+            self._sum = crc32(encode((self._request.system, self._request.tools)))
+        for message in messages[self._read :]:
+            self._sum = crc32(encode((message.role, message.parts)), self._sum)
+        self._read = len(messages)
+        return f":{self._sum:08x}"
+
+
+class _Fitter:
+    def __init__(self, request: Request, link: Link, quirks: Quirks) -> None:
+        self._source = request.messages
+        self._link = link
+        self._quirks = quirks
+        self._prefix = Prefix(request)
+        self._out: list[Message] = []
+        self._own: dict[str | None, bool] = {None: False}
+        self._ids: set[str] = set()
+
+    def fit(self) -> list[Message]:
+        out = self._out
+        for index, message in enumerate(self._source):
+            parts = message.parts
+            plain = len(parts) == 1 and type(parts[0]) is Text and not parts[0].echo
+            if message.role == "user":
+                self._add_user(message if plain else replace(message, parts=self._media(parts)))
+            elif message.role == "tool":
+                self._add_results(message)
+            else:
+                if not out:
+                    out.append(_OPENING)
+                if plain and message.stop != "pause":
+                    out.append(message)
+                elif not (fitted := self._assistant(index, message)).is_empty:
+                    out.append(fitted)
+        if not out or (out[-1].role == "assistant" and out[-1].stop != "pause"):
+            out.append(_GO_ON)
+        return out
+
+    def _add_user(self, message: Message) -> None:
+        if not self._quirks.user_after_tool and self._out and self._out[-1].role == "tool":
+            self._out.append(_ACKNOWLEDGED)
+        self._out.append(message)
+
+    def _assistant(self, index: int, message: Message) -> Message:
+        own = self._own.get(message.origin)
+        if own is None:
+            own = self._own[message.origin] = self._link.made(message.origin)
+        parts: Iterable[Part] = message.parts
+        if not own or (message.stop == "pause" and self._abandoned(index)):
+            message, parts = replace(message, stop="end"), _neutral(message)
+        elif self._quirks.prefix_bound and self._prefix_changed(message):
+            parts = [part for part in parts if type(part) is not Thinking]
+        fitted = [self._call(part, own) if type(part) is ToolCall else part for part in parts]
+        return replace(message, parts=tuple(fitted))
+
+    def _prefix_changed(self, message: Message) -> bool:
+        thought = any(type(part) is Thinking for part in message.parts)
+        return thought and not (message.origin or "").endswith(self._prefix.after(self._out))
+
+    def _abandoned(self, index: int) -> bool:
+        """Whether a pause was never carried through, which leaves server-side calls unanswered."""
+        paused = self._source[index]
+        for later in self._source[index + 1 :]:
+            if later.role != "assistant" or not self._link.made(later.origin):
+                return paused.stop == "pause"
+            paused = later
+        return False
+
+    def _call(self, call: ToolCall, own: bool) -> ToolCall:
+        id = call.id
+        if id in self._ids or not (own or re.fullmatch(self._quirks.call_id, id)):
+            seed = f"{id} {len(self._ids)}"
+            while (id := "c" + blake2b(encode(seed), digest_size=4).hexdigest()) in self._ids:
+                seed += "+"
+        self._ids.add(id)
+        name = call.name
+        if not TOOL_NAME.fullmatch(name):
+            name = re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64] or "unnamed"
+        return call if (id, name) == (call.id, call.name) else replace(call, id=id, name=name)
+
+    def _add_results(self, message: Message) -> None:
+        results: list[Part] = []
+        attached: list[Part] = []
+        given = [part for part in message.parts if type(part) is ToolResult]
+        for call, result in zip(self._out[-1].calls, given, strict=True):
+            text, media = result.text, result.media
+            if media:
+                fitted = self._media(media)
+                media = tuple(part for part in fitted if isinstance(part, Image | Document))
+                text = "\n".join([text, *(part.text for part in fitted if type(part) is Text)])
+            if media and not self._quirks.media_in_results:
+                attached += [Text(f"Returned by {call.name}:"), *media]
+                text, media = f"{text}\n(The attachments follow.)".lstrip(), ()
+            text = text if text.strip() else "(no output)"
+            if (call.id, call.name, text) != (result.call_id, result.name, result.text) or media:
+                result = ToolResult(call.id, call.name, text, result.outcome, media)
+            results.append(result)
+        self._out.append(Message("tool", tuple(results)))
+        if attached:
+            self._add_user(Message("user", tuple(attached)))
+
+    def _media(self, parts: Iterable[Part]) -> tuple[Part, ...]:
+        return tuple(
+            placeholder(part) if isinstance(part, Image | Document) and self._barred(part) else part
+            for part in parts
+        )
+
+    def _barred(self, media: Image | Document) -> bool:
+        if isinstance(media, Image):
+            return not self._quirks.images
+        return not self._quirks.documents or bool(media.url and not self._quirks.document_urls)
+
+
+def placeholder(media: Image | Document) -> Text:
+    what = media.url or media.name or media.media_type
+    return Text(f"[{type(media).__name__} left out, because this model cannot take it: {what}]")
+
+
+def _neutral(message: Message) -> list[Part]:
+    text = message.text
+    calls: list[Part] = [replace(call, echo=EMPTY) if call.echo else call for call in message.calls]
+    return [Text(text), *calls] if text.strip() else calls

@@ -1,0 +1,121 @@
+"""What a model costs and how much it can read, from the data bundled in genai-prices."""
+
+import time
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import lru_cache
+from importlib import import_module
+from typing import Any
+
+import anyio
+import anyio.to_thread
+from msgspec import Struct
+
+from .catalog import spec_of
+from .errors import StateError
+from .usage import Usage
+
+_RATES = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
+
+
+class Price(Struct, frozen=True):
+    """US dollars per million tokens. Cached tokens cost `input` unless stated."""
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+    context_window: int | None = None
+
+    def __post_init__(self) -> None:
+        for rate in (self.input, self.output, self.cache_read or 0, self.cache_write or 0):
+            if not isinstance(rate, int | float) or not rate >= 0:
+                raise StateError(
+                    "prices.invalid", "A price is dollars per million tokens, from 0 up."
+                )
+
+    def cost(self, usage: Usage) -> float:
+        read, written = usage.cache_read_tokens, usage.cache_write_tokens
+        return (
+            max(usage.input_tokens - read - written, 0) * self.input
+            + read * (self.input if self.cache_read is None else self.cache_read)
+            + written * (self.input if self.cache_write is None else self.cache_write)
+            + usage.output_tokens * self.output
+        ) / 1e6
+
+
+_FREE = {"local": Price(0, 0), "mock": Price(0, 0)}
+
+
+class PriceList:
+    """`overrides` maps "provider:model", "model" or "provider" to a Price."""
+
+    def __init__(self, overrides: Mapping[str, Price] | None) -> None:
+        self._overrides = {**_FREE, **(overrides or {})}
+        if not all(isinstance(price, Price) for price in self._overrides.values()):
+            raise StateError(
+                "prices.invalid", 'Write prices like {"openai:my-model": Price(input=1, output=4)}.'
+            )
+        self._loaded = False
+        self._loading = anyio.Lock()
+
+    def _override(self, provider: str, model: str) -> Price | None:
+        get = self._overrides.get
+        return get(f"{provider}:{model}") or get(model) or get(provider)
+
+    async def load(self, provider: str) -> None:
+        """Import the data off the event loop, so that the look-ups below do not."""
+        if not self._loaded and spec_of(provider).price_id:
+            async with self._loading:
+                if not self._loaded:
+                    await anyio.to_thread.run_sync(_listing, "openai", "")
+                    self._loaded = True
+
+    def price(self, provider: str, model: str, input_tokens: int = 0) -> Price | None:
+        if price := self._override(provider, model):
+            return price
+        price_id = spec_of(provider).price_id
+        # Some prices change with the date or the hour, and some with the size of the prompt.
+        tiers = _tiers(price_id, model, int(time.time() // 1800)) if price_id else ()
+        return next((price for start, price in tiers if input_tokens > start), None)
+
+    def context_window(self, provider: str, model: str) -> int | None:
+        if (price := self._override(provider, model)) and price.context_window:
+            return price.context_window
+        price_id = spec_of(provider).price_id
+        listing = _listing(price_id, model) if price_id else None
+        window: int | None = listing and listing.context_window
+        return window
+
+
+@lru_cache(maxsize=1024)
+def _listing(price_id: str, model: str) -> Any:
+    snapshot = import_module("genai_prices.data_snapshot").get_snapshot()
+    try:
+        return snapshot.find_provider_model(model.removeprefix("models/"), None, price_id, None)[1]
+    except LookupError:
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _tiers(price_id: str, model: str, half_hour: int) -> tuple[tuple[int, Price], ...]:
+    """(input tokens above which it applies, price), the highest first."""
+    if (listing := _listing(price_id, model)) is None:
+        return ()
+    listed = listing.get_prices(datetime.fromtimestamp(half_hour * 1800, UTC))
+    rates = [getattr(listed, name, None) for name in _RATES]
+    if rates[0] is None:
+        return ()
+    starts = {-1, *(tier.start for rate in rates for tier in getattr(rate, "tiers", ()))}
+
+    def price_above(start: int) -> Price:
+        input, output, read, write = (_rate_above(rate, start) for rate in rates)
+        return Price(input or 0, output or 0, read, write)
+
+    return tuple((start, price_above(start)) for start in sorted(starts, reverse=True))
+
+
+def _rate_above(rate: Any, start: int) -> float | None:
+    if not hasattr(rate, "tiers"):
+        return None if rate is None else float(rate)
+    return float(next((tier.price for tier in rate.tiers[::-1] if tier.start <= start), rate.base))

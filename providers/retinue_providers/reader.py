@@ -1,0 +1,126 @@
+"""Reads a response into a decoder: framing, size limits, and what counts as a finished answer."""
+
+from collections.abc import Callable
+
+from .classify import classify, classify_response
+from .errors import ProviderError
+from .jsontext import parse
+from .sse import MAX_EVENT_BYTES, EventParser
+from .transport.exchange import Response
+from .wire.adapter import Decoder
+
+MAX_RESPONSE_BYTES = 256 * 2**20
+
+_BOM = b"\xef\xbb\xbf"
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+# How long to wait for a trailing usage chunk, and for the end that lets a connection be reused.
+_PATIENCE_WHEN_COMPLETE = 3.0
+_PATIENCE_WHEN_CLOSED = 0.25
+
+
+async def read_body(response: Response, patience: float, start: bytes = b"") -> bytes:
+    body = bytearray(start)
+    while chunk := await response.read(patience):
+        body += chunk
+        if len(body) > MAX_EVENT_BYTES:
+            raise ProviderError("protocol", "The answer is larger than 32 MiB: check the server.")
+    return bytes(body)
+
+
+async def read_answer(response: Response, decoder: Decoder) -> None:
+    draft = decoder.draft
+    start = await _read_start(response, draft.link.idle_timeout)
+    try:
+        # Go by the bytes: servers and proxies mislabel their content type.
+        if start.startswith((b"{", b"[")):
+            body = await read_body(response, draft.link.idle_timeout, start)
+            _decode(decoder.feed_whole, body)
+            if not decoder.complete:
+                raise classify_response(response.status, {}, body)
+        elif start.startswith(b"<"):
+            raise classify_response(response.status, {}, start)
+        else:
+            await _read_stream(response, decoder, start)
+    except ProviderError:
+        # What came before the failure is shown however the bytes happened to be split.
+        await draft.publish()
+        raise
+
+
+async def _read_start(response: Response, patience: float) -> bytes:
+    """The body's first bytes, past any BOM and white space."""
+    start, size = b"", 0
+    while _BOM.startswith(start) and size < MAX_EVENT_BYTES:
+        if not (chunk := await response.read(patience)):
+            break
+        start, size = (start + chunk).removeprefix(_BOM).lstrip(), size + len(chunk)
+    return start
+
+
+async def _read_stream(response: Response, decoder: Decoder, chunk: bytes) -> None:
+    draft, parser = decoder.draft, EventParser()
+    patience, start, size, understood = draft.link.idle_timeout, chunk[:2000], 0, False
+    while chunk:
+        size += len(chunk)
+        if size > MAX_RESPONSE_BYTES:
+            raise ProviderError("protocol", "The answer is larger than 256 MiB: check the server.")
+        if events := parser.feed(chunk):
+            understood = True
+            _feed(decoder, events)
+            await draft.publish()
+        if decoder.closed:
+            return await _drain(response)
+        if decoder.complete:
+            patience = min(patience, _PATIENCE_WHEN_COMPLETE)
+        try:
+            chunk = await response.read(patience)
+        except ProviderError:
+            if not decoder.complete:
+                raise
+            chunk = b""
+    _feed(decoder, [event for event in parser.finish() if _is_whole(event[1])])
+    if decoder.complete:
+        return
+    if start and not understood and not start.startswith((b":", b"d", b"e", b"id:", b"retry:")):
+        raise classify_response(response.status, {}, start)
+    raise ProviderError("connection", "The stream ended before the answer did.")
+
+
+async def _drain(response: Response) -> None:
+    try:
+        for _ in range(4):
+            if not await response.read(_PATIENCE_WHEN_CLOSED):
+                break
+    except ProviderError:
+        pass  # only the connection is lost
+
+
+def _is_whole(data: bytes) -> bool:
+    try:
+        parse(data)
+    except (ValueError, RecursionError):
+        return data.strip() == b"[DONE]"
+    return True
+
+
+def _feed(decoder: Decoder, events: list[tuple[bytes, bytes]]) -> None:
+    feed = decoder.feed
+    for name, data in events:
+        if decoder.closed:
+            break
+        if name == b"error":
+            raise classify(parse(data) if _is_whole(data) else data.decode(errors="replace"))
+        if data:
+            _decode(feed, data, skippable=name not in (b"", b"message") and data[:1] != b"{")
+
+
+def _decode(feed: Callable[[bytes], None], data: bytes, skippable: bool = False) -> None:
+    try:
+        return feed(data)
+    except RecursionError:
+        problem = "its JSON is nested too deeply"
+    except _MALFORMED as error:
+        if skippable or not data.strip():
+            return
+        problem = f"{error}, in {data[:2000].decode(errors='replace')}"
+    raise ProviderError("protocol", f"The server's answer cannot be read: {problem}")

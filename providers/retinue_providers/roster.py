@@ -1,0 +1,50 @@
+"""A team's provider instances, each imported and built on first use."""
+
+from collections.abc import Mapping
+from importlib import import_module
+
+import anyio
+import anyio.to_thread
+
+from .catalog import spec_of
+from .errors import StateError
+from .link import KeyFinder, Link, resolve
+from .provider import Provider
+from .route import Route
+from .transport.pools import Pools
+
+
+class Roster:
+    def __init__(self, pools: Pools, stand_ins: Mapping[str, Provider]) -> None:
+        self._pools = pools
+        self._stand_ins = {spec_of(name).name: provider for name, provider in stand_ins.items()}
+        self._built: dict[str, Provider] = {}
+        self._building = anyio.Lock()
+
+    async def reach(
+        self, route: Route, find_key: KeyFinder, idle_timeout: float
+    ) -> tuple[Provider, Link]:
+        """Raises StateError if the route has no credentials, or something is not installed."""
+        if stand_in := self._stand_ins.get(route.provider):
+            return stand_in, Link(route, route.base_url, None, idle_timeout)
+        link = await resolve(route, find_key, idle_timeout)
+        provider = self._built.get(route.provider) or await self._build(route.provider)
+        if remedy := provider.lacks(link):
+            raise StateError("provider.unavailable", remedy)
+        return provider, link
+
+    async def _build(self, name: str) -> Provider:
+        spec = spec_of(name)
+        module, _, factory = spec.factory.partition(":")
+
+        def build() -> None:
+            self._built[name] = getattr(import_module(module), factory)(spec, self._pools)
+
+        async with self._building:
+            if name not in self._built:
+                await anyio.to_thread.run_sync(build)
+        return self._built[name]
+
+    async def aclose(self) -> None:
+        while self._built:
+            await self._built.popitem()[1].aclose()

@@ -1,0 +1,215 @@
+"""The one layer that retries and falls back."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Protocol
+
+import anyio
+from msgspec.structs import replace
+
+from .breaker import Breakers
+from .draft import Draft
+from .errors import Attempt, ProviderError, StateError
+from .link import Link
+from .prices import PriceList
+from .provider import Provider
+from .retry import WORTH_A_FALLBACK, Retry, backoff
+from .roster import Roster
+from .route import Route
+from .secrecy import Bearer, scrub
+
+_UNUSABLE = ("auth.apiKey.missing", "provider.unavailable")
+_MESSAGE_LENGTH = 1000
+
+
+class Errand(Protocol):
+    """One piece of work for the router, and the agent that wants to hear how it goes."""
+
+    def routes(self) -> Sequence[Route]:
+        """The routes in order of preference; the same object for as long as they are unchanged."""
+
+    async def find_key(self, provider: str) -> str | None: ...
+
+    async def ready(self) -> None:
+        """The last wait before a request."""
+
+    def begin(self, link: Link) -> Draft:
+        """A request is about to start. Raises to forbid it."""
+
+    async def perform(self, provider: Provider, draft: Draft) -> None: ...
+
+    def end(self, draft: Draft, error: BaseException | None) -> None: ...
+
+    def withdraw(self, draft: Draft) -> None: ...
+
+    def retrying(self, failed: Route, error: ProviderError, attempt: int, delay: float) -> None: ...
+
+    def fell_back(self, failed: Route, reason: str, to: Route) -> None: ...
+
+
+class Router:
+    def __init__(
+        self, roster: Roster, prices: PriceList, retry: Retry, max_concurrency: int | None
+    ) -> None:
+        self.roster = roster
+        self.prices = prices
+        self.retry = retry
+        self.breakers = Breakers(retry)
+        self._cap = max_concurrency
+        self._gates: dict[str, anyio.Semaphore] = {}
+
+    async def run(self, errand: Errand) -> Draft:
+        return await _Journey(self, errand).run()
+
+    def gate(self, link: Link) -> anyio.Semaphore | None:
+        """First come, first served, which is fair because an agent makes one request at a time."""
+        if self._cap is None:
+            return None
+        endpoint = link.base_url or link.route.provider
+        if endpoint not in self._gates:
+            self._gates[endpoint] = anyio.Semaphore(self._cap, fast_acquire=True)
+        return self._gates[endpoint]
+
+
+class _Journey:
+    """An errand's way through its routes. They are read afresh before each try."""
+
+    def __init__(self, router: Router, errand: Errand) -> None:
+        self._router = router
+        self._errand = errand
+        self._tries: Counter[Route] = Counter()
+        self._spent: list[Route] = []
+        self._attempts: list[Attempt] = []
+        self._unusable: list[StateError] = []
+        self._error: ProviderError | None = None
+        self._left: tuple[Route, str] | None = None
+        self._refused_token: tuple[Route, str | None] | None = None
+
+    async def run(self) -> Draft:
+        while True:
+            routes = self._errand.routes()
+            remaining = [route for route in routes if route not in self._spent]
+            # The bound matters only if every failure is answered with yet another update.
+            if not remaining or len(self._attempts) > self._router.retry.attempts * (
+                len(routes) + 3
+            ):
+                raise self._error or self._nothing_usable()
+            if draft := await self._try(routes, remaining):
+                return draft
+
+    async def _try(self, routes: Sequence[Route], remaining: list[Route]) -> Draft | None:
+        router, route = self._router, remaining[0]
+        if (reached := await self._reach(route)) is None:
+            return None
+        provider, link = reached
+        if self._error and self._refused_token == (route, link.key):
+            raise self._error
+        await router.prices.load(route.provider)
+        if gate := router.gate(link):
+            await gate.acquire()
+        try:
+            if refusal := await router.breakers.admit(link, last_resort=len(remaining) == 1):
+                self._note(link, refusal)
+                self._leave(route, refusal.kind)
+                return None
+            await self._errand.ready()
+            if self._errand.routes() is not routes:
+                return None  # an update landed while this waited
+            draft, error = await self._send(provider, link)
+        finally:
+            router.breakers.release(link)
+            if gate:
+                gate.release()
+        if error is None:
+            return draft
+        await self._recover(draft, error)
+        return None
+
+    async def _reach(self, route: Route) -> tuple[Provider, Link] | None:
+        try:
+            idle_timeout = self._router.retry.idle_timeout
+            return await self._router.roster.reach(route, self._errand.find_key, idle_timeout)
+        except StateError as error:
+            if error.code not in _UNUSABLE:
+                raise
+            self._unusable.append(error)
+            self._spent.append(route)
+            self._left = self._left or (route, error.code)
+            return None
+
+    async def _send(self, provider: Provider, link: Link) -> tuple[Draft, ProviderError | None]:
+        if self._left is not None:
+            (failed, reason), self._left = self._left, None
+            self._errand.fell_back(failed, reason, link.route)
+        draft = self._errand.begin(link)
+        failure = None
+        try:
+            await self._errand.perform(provider, draft)
+        except ProviderError as error:
+            failure = self._note(link, error)
+        except BaseException as error:
+            self._end(draft, error)
+            raise
+        self._router.breakers.record(link, failure)
+        self._end(draft, failure)
+        return draft, failure
+
+    def _end(self, draft: Draft, error: BaseException | None) -> None:
+        usage, route, prices = draft.usage, draft.link.route, self._router.prices
+        cost = usage.cost
+        if cost is None and (usage.total_tokens or error is not None):
+            price = prices.price(route.provider, route.model, usage.input_tokens)
+            if price is None and draft.model:  # an alias, or a router's choice
+                price = prices.price(route.provider, draft.model, usage.input_tokens)
+            cost = price.cost(usage) if price else None
+        draft.usage = replace(usage, requests=1, cost=cost)
+        self._errand.end(draft, error)
+
+    def _note(self, link: Link, raw: ProviderError) -> ProviderError:
+        """Record a failure, as a new error that holds no secret and no frame that does."""
+        route = link.route
+        text = scrub(str(raw), link.secrets)
+        text = text if len(text) <= _MESSAGE_LENGTH else f"{text[:_MESSAGE_LENGTH]}..."
+        self._attempts.append(Attempt(route.provider, route.model, raw.kind, raw.status, text))
+        error = self._error = ProviderError(
+            raw.kind,
+            f"{route.provider}:{route.model} failed. {text}",
+            status=raw.status,
+            retry_after=raw.retry_after,
+        )
+        error.attempts = tuple(self._attempts)
+        return error
+
+    async def _recover(self, draft: Draft, error: ProviderError) -> None:
+        """Arrange the next try, or raise if there must be none."""
+        route, retry = draft.link.route, self._router.retry
+        refreshable = isinstance(route.auth, Bearer) and callable(route.auth.token)
+        if error.status == 401 and refreshable and not (self._refused_token or draft.shown):
+            self._refused_token = (route, draft.link.key)  # go again only with a new token
+            return
+        self._tries[route] += 1
+        delay = backoff(retry, error, self._tries[route])
+        elsewhere = any(other not in (route, *self._spent) for other in self._errand.routes())
+        if elsewhere and self._router.breakers.is_open(draft.link):
+            delay = None
+        repeats = draft.acted or (draft.shown and not retry.restart)
+        if repeats or error.kind not in WORTH_A_FALLBACK or (delay is None and not elsewhere):
+            error.partial = draft.partial().text
+            raise error
+        if draft.shown:
+            self._errand.withdraw(draft)
+        if delay is None:
+            self._leave(route, error.kind)
+        else:
+            self._errand.retrying(route, error, self._tries[route] + 1, delay)
+            await anyio.sleep(delay)
+
+    def _leave(self, route: Route, reason: str) -> None:
+        self._spent.append(route)
+        self._left = (route, reason)
+
+    def _nothing_usable(self) -> StateError:
+        if len(self._unusable) == 1:
+            return self._unusable[0]
+        reasons = " ".join(dict.fromkeys(map(str, self._unusable)))
+        return StateError(self._unusable[0].code, f"No route is usable. {reasons}")

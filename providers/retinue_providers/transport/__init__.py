@@ -1,0 +1,1 @@
+"""HTTP: connection pools per proxy, on aiohttp under asyncio and httpx2 under trio."""

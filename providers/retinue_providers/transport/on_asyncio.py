@@ -1,0 +1,106 @@
+"""The pool under asyncio."""
+
+import asyncio
+import ssl
+from collections.abc import Mapping
+
+import aiohttp
+
+from .exchange import Outgoing, broken, refused_by_proxy, silent_for
+
+_FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
+
+
+def default_context() -> bool:
+    return True  # aiohttp builds one at import
+
+
+class _Response:
+    __slots__ = ("_deadline", "_loop", "_raw", "_timer", "status")
+
+    def __init__(self, raw: aiohttp.ClientResponse) -> None:
+        self.status = raw.status
+        self._raw = raw
+        self._loop = asyncio.get_running_loop()
+        self._deadline: float | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._raw.headers
+
+    async def read(self, patience: float) -> bytes:
+        content = self._raw.content
+        if content.at_eof():
+            return b""
+        # A read only moves the deadline; the timer catches up when it fires.
+        self._deadline = deadline = self._loop.time() + patience
+        if not content.is_eof() and (self._timer is None or self._timer.when() > deadline):
+            self._arm(deadline)
+        try:
+            chunk = await content.readany()
+        except _FAILURES as error:
+            # aiohttp reports a failure ahead of the bytes that came before it.
+            content.set_exception(None)  # type: ignore[arg-type]
+            chunk = content.read_nowait()
+            content.set_exception(error)
+            failure = silent_for(patience) if isinstance(error, TimeoutError) else broken(error)
+        else:
+            return chunk
+        finally:
+            self._deadline = None
+        if chunk:
+            return chunk
+        raise failure
+
+    def _arm(self, when: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = self._loop.call_at(when, self._check, when)
+
+    def _check(self, armed_for: float) -> None:
+        self._timer = None
+        if self._deadline is not None:
+            if self._deadline > armed_for:
+                self._arm(self._deadline)
+            else:
+                self._raw.content.set_exception(TimeoutError())
+
+    async def aclose(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._raw.close()  # a body read to its end has already released the connection
+
+
+class Pool:
+    def __init__(self, proxy_url: str | None, context: ssl.SSLContext | bool) -> None:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=context),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            proxy=proxy_url,
+        )
+
+    async def send(self, outgoing: Outgoing) -> _Response:
+        try:
+            async with asyncio.timeout(outgoing.idle_timeout):
+                raw = await self._session.request(
+                    outgoing.method,
+                    outgoing.url,
+                    data=outgoing.body or None,
+                    headers=outgoing.headers,
+                    allow_redirects=False,
+                )
+            return _Response(raw)
+        except TimeoutError:
+            failure = silent_for(outgoing.idle_timeout)
+        except aiohttp.ClientHttpProxyError as error:
+            failure = refused_by_proxy(error.status)
+        except _FAILURES as error:
+            failure = broken(error)
+        # Raised out here so that it has no context: aiohttp's errors hold the request's headers.
+        raise failure
+
+    async def aclose(self) -> None:
+        await self._session.close()

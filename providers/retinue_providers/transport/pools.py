@@ -1,0 +1,121 @@
+"""One connection pool per proxy, shared by every agent that uses that proxy."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+
+from ..checks import check_proxy_url
+from ..link import Link
+from .exchange import Pool
+
+if TYPE_CHECKING:
+    import ssl
+
+Launcher = Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
+
+
+class Pools:
+    """A proxy's pool lives while something holds that proxy. The direct one lives to the end."""
+
+    def __init__(self, context: "ssl.SSLContext | None", launch: Launcher) -> None:
+        self._context: Any = context
+        self._launch = launch
+        self._open_pool: Callable[[str | None, Any], Pool] | None = None
+        self._loading = anyio.Lock()
+        self._pools: dict[str | None, Pool] = {}
+        self._retired: list[Pool] = []
+        self._holders: Counter[str] = Counter()
+        self._lock = threading.Lock()
+
+    def hold(self, proxy_url: str | None) -> None:
+        if proxy_url is not None:
+            with self._lock:
+                self._holders[proxy_url] += 1
+
+    def release(self, proxy_url: str | None) -> None:
+        """Safe from any thread."""
+        if proxy_url is None:
+            return
+        with self._lock:
+            self._holders[proxy_url] -= 1
+            if self._holders[proxy_url] > 0:
+                return
+            del self._holders[proxy_url]
+            if (pool := self._pools.pop(proxy_url, None)) is None:
+                return
+            self._retired.append(pool)
+        self._launch(self._close_retired)
+
+    async def pool_for(self, link: Link) -> Pool:
+        """The pool for a link. The caller holds the link's own proxy while it uses the pool."""
+        if self._open_pool is None:
+            await self._load()
+            assert self._open_pool is not None
+        proxy_url = link.route.proxy_url or environment_proxy(link.base_url)
+        if (pool := self._pools.get(proxy_url)) is None:
+            pool = self._pools[proxy_url] = self._open_pool(proxy_url, self._context)
+            if link.route.proxy_url is None:
+                self.hold(proxy_url)  # the environment's proxy belongs to no agent
+        return pool
+
+    async def _load(self) -> None:
+        on_asyncio = hasattr(anyio.lowlevel.current_token().native_token, "call_soon_threadsafe")
+
+        def load() -> None:
+            backend = import_module(".on_asyncio" if on_asyncio else ".on_trio", __package__)
+            self._context = self._context or backend.default_context()
+            self._open_pool = backend.Pool
+
+        async with self._loading:
+            if self._open_pool is None:
+                await anyio.to_thread.run_sync(load)
+
+    async def _close_retired(self) -> None:
+        with anyio.CancelScope(shield=True):
+            while self._retired:
+                await self._retired.pop().aclose()
+
+    async def aclose(self) -> None:
+        with self._lock:
+            self._retired += self._pools.values()
+            self._pools.clear()
+        await self._close_retired()
+
+
+def _variable(name: str) -> str | None:
+    return os.environ.get(name) or os.environ.get(name.upper())
+
+
+def environment_proxy(url: str) -> str | None:
+    """The proxy that the usual variables name for a URL, unless NO_PROXY exempts it."""
+    scheme = url.partition(":")[0].lower()
+    proxy_url = _variable(f"{scheme}_proxy") or _variable("all_proxy")
+    if not proxy_url or _exempt(url, _variable("no_proxy") or ""):
+        return None
+    what = f"The environment's proxy ({scheme.upper()}_PROXY or ALL_PROXY)"
+    return check_proxy_url(proxy_url if "://" in proxy_url else f"http://{proxy_url}", what)
+
+
+def _exempt(url: str, no_proxy: str) -> bool:
+    from ipaddress import ip_address, ip_network
+
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    for entry in no_proxy.lower().replace(",", " ").split():
+        name = entry.lstrip("*.")
+        if entry == "*" or name in (host, parts.netloc.lower()) or host.endswith(f".{name}"):
+            return True
+        try:
+            if ip_address(host) in ip_network(entry.strip("[]"), strict=False):
+                return True
+        except ValueError:
+            continue
+    return False

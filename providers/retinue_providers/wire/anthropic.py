@@ -1,0 +1,261 @@
+"""Anthropic Messages."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from ..catalog import ProviderSpec
+from ..classify import classify
+from ..draft import Block, Draft
+from ..http_provider import HttpProvider
+from ..jsontext import decode, parse
+from ..link import Link
+from ..media import Document, Image
+from ..messages import Message, Native, Part, Stop, Text, Thinking, ToolCall, ToolResult
+from ..provider import Provider, Request
+from ..quirks import THINKING_BUDGETS, Quirks
+from ..schemas import schema_instructions, strict_schema
+from ..secrecy import Bearer
+from ..transport.pools import Pools
+from ..usage import Usage
+from .adapter import Decoder, Json, Wire, as_text, bearer_headers, count, sampling
+
+API_VERSION = "2026-10-21"
+
+_CACHED = {"type": "ephemeral"}
+_STOPS: Mapping[str, Stop] = {
+    "max_tokens": "max_tokens",
+    "model_context_window_exceeded": "max_tokens",
+    "refusal": "refusal",
+    "pause_turn": "pause",
+}
+
+
+def _headers(link: Link) -> dict[str, str]:
+    headers = bearer_headers(link) | {"anthropic-version": API_VERSION}
+    if link.key and link.base_url != link.spec.base_url and not isinstance(link.route.auth, Bearer):
+        headers["x-api-key"] = link.key  # compatible servers know only the older header
+    return headers
+
+
+def _body(request: Request, link: Link, quirks: Quirks) -> Json:
+    body: Json = {"model": link.route.model, "stream": True}
+    body |= sampling(link, quirks, stop="stop_sequences")
+    _add_thinking(body, link.params.get("thinking"), quirks)
+    system = request.system
+    if request.output_schema is not None:
+        if schema := strict_schema(request.output_schema, require_all=False):
+            body.setdefault("output_config", {})["format"] = {
+                "type": "json_schema",
+                "schema": schema,
+            }
+        else:
+            system = schema_instructions(system, request.output_schema)
+    if request.tools:
+        body["tools"] = [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
+            for tool in request.tools
+        ]
+    if system.strip():
+        body["system"] = [{"type": "text", "text": system}]
+    # The top-level mark follows the end of the conversation without touching the messages' bytes.
+    # The second lets agents with the same tools and instructions share that prefix.
+    if mark := link.params.get("cache_control", _CACHED):
+        body["cache_control"] = mark
+        if shared := body.get("system") or body.get("tools"):
+            shared[-1]["cache_control"] = mark
+    body["messages"] = render(request.messages)
+    return body
+
+
+def _add_thinking(body: Json, level: str | None, quirks: Quirks) -> None:
+    if level is None or quirks.thinking == "none":
+        return
+    if level == "off":
+        if quirks.least_thinking:
+            body["thinking"] = {"type": quirks.least_thinking}
+        else:
+            body["output_config"] = {"effort": "low"}
+        return
+    if quirks.thinking == "adaptive":
+        body["thinking"] = {"type": "adaptive", "display": "summarized"}
+        body["output_config"] = {"effort": level}
+    else:
+        budget = THINKING_BUDGETS[level]
+        body["thinking"] = {"type": "enabled", "budget_tokens": budget}
+        if body["max_tokens"] <= budget:
+            body["max_tokens"] += budget
+    body.pop("temperature", None)
+    body.pop("top_p", None)
+
+
+def render(messages: Sequence[Message]) -> list[Json]:
+    rendered: list[Json] = []
+    for message in messages:
+        role = "assistant" if message.role == "assistant" else "user"
+        blocks = [block for part in message.parts if (block := _block(part))]
+        if rendered and rendered[-1]["role"] == role:
+            rendered[-1]["content"] += blocks
+        elif blocks:
+            rendered.append({"role": role, "content": blocks})
+    return rendered
+
+
+def _block(part: Part) -> Mapping[str, Any] | None:
+    if type(part) is Text:
+        if not part.text or part.text.isspace():
+            return None
+        return {"type": "text", "text": part.text, **part.echo}
+    match part:
+        case ToolCall():
+            call = {"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments}
+            return {**call, **part.echo}
+        case ToolResult():
+            result: Json = {
+                "type": "tool_result",
+                "tool_use_id": part.call_id,
+                "content": part.text,
+            }
+            if part.media:
+                result["content"] = [_block(item) for item in (Text(part.text), *part.media)]
+            return result | {"is_error": True} if part.is_error else result
+        case Thinking() if part.echo.get("signature"):
+            return {"type": "thinking", "thinking": part.text, **part.echo}
+        case Thinking() if part.echo.get("data"):
+            return part.echo
+        case Native():
+            return part.echo
+        case Image() | Document():
+            source = {"type": "base64", "media_type": part.media_type, "data": part.base64()}
+            return {
+                "type": "image" if isinstance(part, Image) else "document",
+                "source": {"type": "url", "url": part.url} if part.url else source,
+            }
+    return None
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: Any = None
+    index: Any = None
+    delta: Any = None
+    content_block: Any = None
+    message: Any = None
+    usage: Any = None
+    error: Any = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
+
+
+class _Decoder(Decoder):
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        self._blocks: dict[int, Block] = {}
+        self._usage: Json = {}
+
+    def feed(self, data: bytes) -> None:
+        event = decode(data, _EVENT)
+        match event.type:
+            case "content_block_delta":
+                self._extend(event.index, event.delta)
+            case "content_block_start":
+                self._blocks[event.index] = self._open(event.content_block)
+            case "content_block_stop":
+                self._close(self._blocks.get(event.index))
+            case "message_start":
+                self._read_message(event.message)
+            case "message_delta":
+                self._read_message({**(event.delta or {}), "usage": event.usage})
+            case "message_stop":
+                self.complete = self.closed = True
+            case _ if event.error:
+                raise classify(event.error)
+
+    def feed_whole(self, data: bytes) -> None:
+        message = parse(data)
+        if message.get("error"):
+            raise classify(message)
+        self._read_message(message)
+        self.complete = "content" in message
+
+    def _read_message(self, message: Json) -> None:
+        self.draft.model = message.get("model") or self.draft.model
+        for content in message.get("content") or ():
+            self._close(self._open(content))
+        if reason := message.get("stop_reason"):
+            self.draft.stop = _STOPS.get(reason, "end")
+        if usage := message.get("usage"):
+            # Counts are cumulative, and a later report may leave some out.
+            self._usage |= {key: value for key, value in usage.items() if value is not None}
+            uncounted = (i for i in self._usage.get("iterations", ()) if i.get("type") != "message")
+            self.draft.usage = sum(map(_usage, uncounted), _usage(self._usage))
+
+    def _open(self, content: Json) -> Block:
+        draft = self.draft
+        match content.get("type"):
+            case "text":
+                block = draft.open("text")
+                draft.write(block, content.get("text") or "")
+                if content.get("citations"):
+                    block.echo["citations"] = content["citations"]
+            case "thinking":
+                block = draft.open("thinking")
+                draft.write(block, content.get("thinking") or "")
+                block.echo["signature"] = content.get("signature") or ""
+            case "tool_use":
+                block = draft.call(content.get("name") or "", "", content.get("id") or "")
+                block.chunks[0] = as_text(content.get("input") or None)
+                if (content.get("caller") or {}).get("type", "direct") != "direct":
+                    block.echo["caller"] = content["caller"]
+            case kind:
+                block = draft.open("thinking" if kind == "redacted_thinking" else "native")
+                block.echo = content
+        return block
+
+    def _extend(self, index: int, delta: Json) -> None:
+        kind = delta.get("type")
+        if (block := self._blocks.get(index)) is None:
+            if kind != "text_delta":
+                return
+            block = self._blocks[index] = self.draft.open("text")
+        match kind:
+            case "text_delta" if block.kind == "text":
+                self.draft.write(block, delta.get("text") or "")
+            case "thinking_delta" if block.kind == "thinking":
+                self.draft.write(block, delta.get("thinking") or "")
+            case "input_json_delta" if delta.get("partial_json"):
+                if block.kind == "call":
+                    block.chunks[0] = ""  # the deltas replace the opening `input`
+                block.chunks.append(as_text(delta["partial_json"]))
+            case "signature_delta":
+                block.echo["signature"] = block.echo.get("signature", "") + delta["signature"]
+            case "citations_delta":
+                block.echo.setdefault("citations", []).append(delta["citation"])
+            case "compaction_delta":
+                block.echo |= {key: value for key, value in delta.items() if key != "type"}
+
+    def _close(self, block: Block | None) -> None:
+        if block is not None and block.kind == "native" and block.chunks:
+            block.echo["input"] = ToolCall.from_json("", "", "".join(block.chunks)).arguments
+
+
+def _usage(usage: Json) -> Usage:
+    read, written = (
+        count(usage, "cache_read_input_tokens"),
+        count(usage, "cache_creation_input_tokens"),
+    )
+    return Usage(
+        count(usage, "input_tokens") + read + written,
+        count(usage, "output_tokens"),
+        read,
+        written,
+        count(usage, "output_tokens_details", "thinking_tokens"),
+    )
+
+
+WIRE = Wire("anthropic", "anthropic", lambda link: "/v1/messages", _headers, _body, _Decoder)
+
+
+def provider(spec: ProviderSpec, pools: Pools) -> Provider:
+    return HttpProvider(WIRE, pools)

@@ -1,0 +1,238 @@
+"""OpenAI Responses, with nothing stored on the server."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from ..catalog import ProviderSpec
+from ..classify import classify
+from ..draft import Block, Draft, Kind
+from ..http_provider import HttpProvider
+from ..jsontext import decode, parse
+from ..link import Link
+from ..media import Document, Image
+from ..messages import Message, Native, Part, Text, Thinking, ToolCall, ToolResult
+from ..provider import Provider, Request
+from ..quirks import Quirks
+from ..transport.pools import Pools
+from .adapter import (
+    Decoder,
+    Json,
+    Wire,
+    arguments_text,
+    as_text,
+    bearer_headers,
+    openai_format,
+    openai_usage,
+    result_text,
+    sampling,
+    thinking_level,
+)
+
+_KINDS: Mapping[str, Kind] = {"message": "text", "reasoning": "thinking", "function_call": "call"}
+_DELTAS: Mapping[str, Kind] = {
+    "response.output_text.delta": "text",
+    "response.refusal.delta": "text",
+    "response.reasoning_text.delta": "thinking",
+    "response.reasoning_summary_text.delta": "thinking",
+    "response.function_call_arguments.delta": "call",
+}
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+
+
+def _body(request: Request, link: Link, quirks: Quirks) -> Json:
+    body: Json = {"model": link.route.model, "stream": True, "store": False}
+    body |= sampling(link, quirks, stop=None)
+    if quirks.thinking != "none":
+        body["include"] = ["reasoning.encrypted_content"]
+    if level := thinking_level(link, quirks):
+        body["reasoning"] = {"effort": level} | ({} if level == "none" else {"summary": "auto"})
+    if request.output_schema is not None:
+        body["text"] = {"format": {"type": "json_schema", **openai_format(request.output_schema)}}
+    if request.tools:
+        body["tools"] = [
+            {
+                "type": "function",
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": tool.schema,
+                "strict": False,
+            }
+            for tool in request.tools
+        ]
+    if request.system.strip():
+        body["instructions"] = request.system
+    items: list[Mapping[str, Any]] = []
+    for message in request.messages:
+        parts = message.parts
+        if len(parts) == 1 and type(first := parts[0]) is Text and not first.echo:
+            items.append({"type": "message", "role": message.role, "content": first.text})
+        elif message.role == "assistant":
+            items += _assistant(message, quirks)
+        elif message.role == "user":
+            items.append({"type": "message", "role": "user", "content": [*map(_content, parts)]})
+        else:
+            items += [_result(part) for part in parts if type(part) is ToolResult]
+    body["input"] = items
+    return body
+
+
+def _content(part: Part) -> Json:
+    if isinstance(part, Image):
+        return {"type": "input_image", "image_url": part.as_url(), "detail": "auto"}
+    if isinstance(part, Document):
+        inline = {"filename": part.name or "document.pdf", "file_data": part.as_url()}
+        return {"type": "input_file", **({"file_url": part.url} if part.url else inline)}
+    return {"type": "input_text", "text": part.text if isinstance(part, Text) else ""}
+
+
+def _result(result: ToolResult) -> Json:
+    text = result_text(result)
+    output = [_content(part) for part in (Text(text), *result.media)] if result.media else text
+    return {"type": "function_call_output", "call_id": result.call_id, "output": output}
+
+
+def _assistant(message: Message, quirks: Quirks) -> list[Mapping[str, Any]]:
+    items: list[Mapping[str, Any]] = []
+    reasoned = False  # an item's id is accepted only together with its reasoning
+    for part in message.parts:
+        if type(part) is Thinking:
+            if part.echo.get("encrypted_content") or (quirks.plain_reasoning and part.echo):
+                items.append(part.echo)
+                reasoned = True
+        elif type(part) is Native:
+            items.append(part.echo)
+        elif type(part) is ToolCall:
+            kept = {key: value for key, value in part.echo.items() if reasoned or key != "id"}
+            call = {"call_id": part.id, "name": part.name, "arguments": arguments_text(part)}
+            items.append({"type": "function_call", **call, **kept})
+        elif type(part) is Text and part.text.strip():
+            item: Json = {"type": "message", "role": "assistant", "content": part.text}
+            if reasoned and "id" in part.echo:
+                notes = part.echo.get("annotations", [])
+                content = [{"type": "output_text", "text": part.text, "annotations": notes}]
+                item |= {"id": part.echo["id"], "status": "completed", "content": content}
+            items.append(item | _pick(part.echo, "phase"))
+    while items and items[-1].get("type") == "reasoning":
+        items.pop()  # refused without the item that it led to
+    return items
+
+
+def _pick(item: Mapping[str, Any], *keys: str) -> Json:
+    return {key: item[key] for key in keys if item.get(key)}
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: Any = None
+    output_index: Any = None
+    item_id: Any = None
+    delta: Any = None
+    item: Any = None
+    response: Any = None
+    error: Any = None
+
+
+_EVENT = msgspec.json.Decoder(_Event)
+
+
+class _Decoder(Decoder):
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        # Compatible servers leave out indexes, ids or both, so a block goes by every name it has.
+        self._blocks: dict[tuple[Kind, Any], Block] = {}
+        self._done: set[Block] = set()
+
+    def feed(self, data: bytes) -> None:
+        event = decode(data, _EVENT)
+        if kind := _DELTAS.get(event.type):
+            block = self._find(kind, event.output_index, event.item_id) or self._latest(kind)
+            if kind == "call":
+                block.chunks.append(as_text(event.delta))
+            else:
+                self.draft.write(block, event.delta or "")
+            if event.type == "response.refusal.delta":
+                self.draft.stop = "refusal"
+        elif event.type == "response.output_item.added":
+            self._open(event.item, event.output_index)
+        elif event.type == "response.output_item.done":
+            self._finish(event.item, event.output_index)
+        elif event.type in _ENDINGS:
+            self._end(event.response or {}, failed=event.type == "response.failed")
+        elif event.type == "error" or event.error:
+            raise classify(event.error or parse(data))
+
+    def feed_whole(self, data: bytes) -> None:
+        response = parse(data)
+        if "output" in response or response.get("error"):
+            self._end(response, failed=response.get("status") == "failed")
+
+    def _find(self, kind: Kind, *names: Any) -> Block | None:
+        for name in names:
+            if name is not None and (block := self._blocks.get((kind, name))):
+                return block
+        return None
+
+    def _latest(self, kind: Kind) -> Block:
+        block = self._blocks.get((kind, None))
+        if block is None or block in self._done:
+            block = self._blocks[kind, None] = self.draft.open(kind)
+        return block
+
+    def _open(self, item: Json, index: int | None) -> Block:
+        kind = _KINDS.get(item.get("type", ""), "native")
+        block = self.draft.open(kind)
+        block.id, block.name = item.get("call_id") or "", item.get("name") or ""
+        for name in (None, index, item.get("id"), item.get("call_id")):
+            self._blocks[kind, name] = block
+        return block
+
+    def _finish(self, item: Json, index: int | None) -> None:
+        kind = _KINDS.get(item.get("type", ""), "native")
+        block = self._find(kind, index, item.get("id"), item.get("call_id")) or self._latest(kind)
+        self._done.add(block)
+        if kind == "call":
+            block.id, block.name = item.get("call_id") or block.id, item.get("name") or block.name
+            block.chunks = [as_text(item["arguments"])] if item.get("arguments") else block.chunks
+            block.echo = _pick(item, "id", "namespace")
+        elif kind == "native":
+            block.echo = item
+        else:
+            self._finish_prose(block, item)
+
+    def _finish_prose(self, block: Block, item: Json) -> None:
+        content, summary = item.get("content") or [], item.get("summary") or []
+        if not block.chunks:
+            for part in summary or content:
+                self.draft.write(block, part.get("text") or part.get("refusal") or "")
+        if block.kind == "thinking":
+            kept = _pick(item, "id", "encrypted_content", "content", "signature", "format")
+            block.echo = {"type": "reasoning", "summary": summary, **kept}
+            return
+        block.echo = _pick(item, "id", "phase")
+        if notes := [note for part in content for note in part.get("annotations") or ()]:
+            block.echo["annotations"] = notes
+        if any(part.get("type") == "refusal" for part in content):
+            self.draft.stop = "refusal"
+
+    def _end(self, response: Json, failed: bool) -> None:
+        draft = self.draft
+        draft.model = response.get("model")
+        if usage := response.get("usage"):
+            draft.usage = openai_usage(usage, "input_tokens", "output_tokens")
+        if failed or response.get("error"):
+            raise classify(response.get("error") or "The response failed")
+        if not self._done:
+            for index, item in enumerate(response.get("output") or ()):
+                self._finish(item, index)
+        draft.blocks = [block for block in draft.blocks if block.kind != "native" or block.echo]
+        if details := response.get("incomplete_details"):
+            draft.stop = "refusal" if details.get("reason") == "content_filter" else "max_tokens"
+        self.complete = self.closed = True
+
+
+WIRE = Wire("responses", "openai", lambda link: "/responses", bearer_headers, _body, _Decoder)
+
+
+def provider(spec: ProviderSpec, pools: Pools) -> Provider:
+    return HttpProvider(WIRE, pools)
