@@ -1,0 +1,69 @@
+"""Run many LLM agents in one Python application."""
+
+from retinue_providers.interchange import export_history
+from retinue_providers.media import Document, Image
+from retinue_providers.messages import Message
+from retinue_providers.prices import Price
+from retinue_providers.retry import Retry
+from retinue_providers.route import Route
+from retinue_providers.secrecy import ApiKey, Bearer
+from retinue_providers.usage import Usage
+
+from .agent import Agent
+from .errors import (
+    LimitError,
+    MissingRuntimeStateError,
+    OutputError,
+    ProviderError,
+    RetinueError,
+    StateError,
+    StoreError,
+)
+from .keys import environment_keys
+from .limits import Limits
+from .registry import StateRegistry
+from .reply import Reply
+from .state import RuntimeState
+from .stream import TurnStream
+from .subagents.definition import Subagent
+from .subscriptions import Subscription
+from .team import Retinue
+from .tools.approval import ApprovalRequest, Approve, Deny
+from .tools.definition import Tool, tool
+from .tools.signature import ToolContext
+
+__all__ = [
+    "Agent",
+    "ApiKey",
+    "ApprovalRequest",
+    "Approve",
+    "Bearer",
+    "Deny",
+    "Document",
+    "Image",
+    "LimitError",
+    "Limits",
+    "Message",
+    "MissingRuntimeStateError",
+    "OutputError",
+    "Price",
+    "ProviderError",
+    "Reply",
+    "Retinue",
+    "RetinueError",
+    "Retry",
+    "Route",
+    "RuntimeState",
+    "StateError",
+    "StateRegistry",
+    "StoreError",
+    "Subagent",
+    "Subscription",
+    "Tool",
+    "ToolContext",
+    "TurnStream",
+    "Usage",
+    "environment_keys",
+    "export_history",
+    "tool",
+]

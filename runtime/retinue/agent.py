@@ -1,0 +1,212 @@
+"""The handle by which an application uses an agent."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, Unpack, overload
+
+from retinue_providers.messages import Message, user_note
+from retinue_providers.route import Route
+from retinue_providers.usage import Usage
+
+from . import editing
+from .actor import Actor
+from .discovery import models_of
+from .embedding import embed
+from .errors import StateError
+from .events import Event
+from .limits import Limits, check_limits, check_priced
+from .opening import Prompt, prompt_message
+from .output import Output
+from .reply import Reply
+from .spawning import SpawnOptions, UpdateOptions, spawn
+from .state import RuntimeState, routes_of
+from .store.records import LimitsSet, Posted
+from .stream import TurnStream
+from .subagents.definition import Subagent
+from .subagents.fan_out import fan_out
+from .subscriptions import Channel, Subscription
+from .turn import Turn
+from .turn_queue import current_call, waits_for
+
+T = TypeVar("T")
+Target = str | Route | None
+
+
+class Agent:
+    """Made by `Retinue.spawn`, `Retinue.restore` or `Agent.spawn`."""
+
+    __slots__ = ("__weakref__", "_actor")
+
+    def __init__(self, actor: Actor) -> None:
+        self._actor = actor
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name!r} on {self.state.provider}:{self.state.model}>"
+
+    @property
+    def id(self) -> str:
+        return self._actor.state.runtime_id
+
+    @property
+    def name(self) -> str:
+        return self._actor.name
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._actor.metadata
+
+    @property
+    def state(self) -> RuntimeState:
+        return self._actor.state
+
+    @property
+    def history(self) -> Sequence[Message]:
+        """A valid copy. In the middle of a step, a running call shows as interrupted."""
+        return self._actor.history.view()
+
+    @property
+    def usage(self) -> Usage:
+        return self._actor.usage
+
+    @property
+    def tree_usage(self) -> Usage:
+        """This agent's usage and that of every descendant that it ever had."""
+        return self._actor.tree_usage
+
+    @property
+    def children(self) -> Sequence["Agent"]:
+        return tuple(child.agent for child in list(self._actor.children.values()))
+
+    @property
+    def limits(self) -> Limits:
+        return self._actor.limits
+
+    @limits.setter
+    def limits(self, limits: Limits) -> None:
+        actor = self._actor
+        actor.require_open()
+        check_priced(actor, routes_of(actor.state), check_limits(limits))
+        actor.limits = limits
+        actor.journal.write(LimitsSet(limits))
+
+    @overload
+    async def ask(self, prompt: Prompt, *, output: type[T], route: Target = None) -> Reply[T]: ...
+    @overload
+    async def ask(
+        self, prompt: Prompt, *, output: Any = None, route: Target = None
+    ) -> Reply[Any]: ...
+    async def ask(self, prompt: Prompt, *, output: Any = None, route: Target = None) -> Reply[Any]:
+        """Run one turn. `output` is a type or a JSON Schema; `route` applies to this turn only."""
+        turn = self._turn(prompt_message(prompt), output, route)
+        turn.join()
+        return await turn.play()
+
+    async def proceed(self, *, output: Any = None, route: Target = None) -> Reply[Any]:
+        """Carry on a turn that failed or was interrupted, by default with its output and route."""
+        turn = self._turn(None, output, route)
+        turn.join()
+        return await turn.play()
+
+    @overload
+    def stream(
+        self, prompt: Prompt | None = None, *, output: type[T], route: Target = None
+    ) -> TurnStream[T]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt | None = None, *, output: Any = None, route: Target = None
+    ) -> TurnStream[Any]: ...
+    def stream(
+        self, prompt: Prompt | None = None, *, output: Any = None, route: Target = None
+    ) -> TurnStream[Any]:
+        """`ask`, seen as it happens; with no prompt, `proceed`. Use it with `async with`."""
+        return TurnStream(
+            self._turn(None if prompt is None else prompt_message(prompt), output, route)
+        )
+
+    def _turn(self, prompt: Message | None, output: Any, route: Target) -> Turn:
+        actor = self._actor
+        actor.commons.require_loop()
+        if prompt is None and actor.last_call is not None:
+            last_output, last_route = actor.last_call
+            output, route = last_output if output is None else output, route or last_route
+        if route is not None:
+            check_priced(actor, routes_of(actor.state, route))
+        return Turn(actor, prompt, None if output is None else Output(output), route)
+
+    def update(self, target: Target = None, **changes: Unpack[UpdateOptions]) -> RuntimeState:
+        """Change the state atomically, from the next request on. Safe from any thread.
+
+        An omitted argument is kept and None clears it. `params` merges by key. Changing provider
+        or `base_url` drops the key and headers, unless this call gives new ones.
+        """
+        self._actor.require_open()
+        return self._actor.commons.registry.update(self.id, target, **changes)
+
+    def cancel(self) -> None:
+        """End the running turn, and every descendant's. Queued turns still run. Thread-safe."""
+        self._actor.commons.tasks.call(self._actor.cancel)
+
+    def steer(self, text: str) -> None:
+        """Add a user message at the next step, or else the next turn. Safe from any thread."""
+        actor = self._actor
+        actor.require_open()
+        if not isinstance(text, str) or not text.strip():
+            raise StateError("prompt.missing", "Give steer some text.")
+        actor.commons.tasks.call(actor.record, Posted(user_note("steer", text)))
+
+    async def rewind(self, turns: int = 1) -> None:
+        """Take back the last turns, prompts included. Tools' effects stay."""
+        await editing.rewind(self._actor, turns)
+
+    async def clear(self) -> None:
+        """Empty the history. Usage stays."""
+        await editing.clear(self._actor)
+
+    async def compact(self) -> None:
+        """Summarise the older part of the history now."""
+        await editing.compact(self._actor)
+
+    async def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
+        """One vector for each text, from this agent's provider."""
+        return await embed(self._actor, texts, model)
+
+    async def models(self) -> list[str]:
+        """The models that this agent's provider offers it."""
+        return await models_of(self._actor)
+
+    def spawn(self, target: Target | Subagent = None, **options: Unpack[SpawnOptions]) -> "Agent":
+        """A child, which inherits the route, `session_id`, `metadata`, `deps` and `approver`."""
+        return spawn(self._actor.commons, self._actor, target, options).agent
+
+    async def map(
+        self,
+        prompts: Iterable[Prompt],
+        target: Target | Subagent = None,
+        *,
+        concurrency: int = 8,
+        output: Any = None,
+        **options: Unpack[SpawnOptions],
+    ) -> list[Reply[Any] | Exception]:
+        """Ask each prompt of a fresh child. Returns each one's reply or error, in order."""
+        return await fan_out(self._actor, prompts, target, concurrency, output, options)
+
+    def subscribe(
+        self, fn: Callable[[Any], object], *types: type[Event], tree: bool = False
+    ) -> Subscription:
+        """Hear this agent's events, and with `tree` its descendants'. `fn` is sync or async."""
+        actor = self._actor
+        actor.require_open()
+        actor.channel = actor.channel or Channel(actor.commons.tasks)
+        return actor.channel.subscribe(fn, types, tree)
+
+    async def close(self) -> None:
+        """Stop this agent and its descendants. With a store, it can be restored later."""
+        actor = self._actor
+        if actor.closing is None:
+            actor.commons.require_loop()
+        call = current_call()
+        own_tool = call and (actor in call.ticket.actor.lineage() or waits_for(actor, call.ticket))
+        closed = actor.begin_closing()
+        if not own_tool:  # which would be waiting for its own end
+            if not closed.is_set():
+                await closed.wait()
+            await actor.journal.flush()

@@ -1,0 +1,63 @@
+"""The requests of a turn: their text is shown as it comes, and kept if they are cut short."""
+
+from typing import TYPE_CHECKING
+
+from retinue_providers.draft import Draft, Kind
+from retinue_providers.messages import Message, ToolCall, ToolResult
+from retinue_providers.provider import Request
+
+from .errand import Errand
+from .events import TextDelta, TextWithdrawn, ThinkingDelta
+from .tools.runner import call_event
+from .turn_queue import Ticket
+
+if TYPE_CHECKING:
+    from .turn import Turn
+
+
+class Answering(Errand):
+    purpose = "answer"
+
+    def __init__(self, turn: "Turn") -> None:
+        super().__init__(turn.actor, turn.id, turn.override)
+        self._turn = turn
+
+    async def send(self, request: Request) -> Message:
+        try:
+            return await super().send(request)
+        except BaseException:
+            if self.draft is not None and self.draft.shown:
+                self._turn.accept(self.draft.partial())
+            raise
+
+    async def show(self, deltas: list[tuple[Kind, str]]) -> None:
+        actor, turn = self.actor, self._turn
+        id, parent, session, now = actor.stamp()
+        actor.emit(
+            *[
+                (TextDelta if kind == "text" else ThinkingDelta)(
+                    id, parent, session, now, turn.id, text
+                )
+                for kind, text in deltas
+            ]
+        )
+        turn.loops.watch_text(deltas)
+        # Only readers that are waiting for this turn slow it; any other could be waiting on it.
+        ticket: Ticket | None = turn
+        while ticket is not None:
+            if ticket.feed is not None and ticket.feed.full:
+                await ticket.feed.wait_for_room()
+            ticket = ticket.caller
+
+    def withdraw(self, draft: Draft) -> None:
+        super().withdraw(draft)
+        self._turn.loops.forget_text()
+        self.actor.emit(TextWithdrawn(*self.actor.stamp(), self.turn_id, draft.partial().text))
+
+    async def call_tool(self, message: Message) -> ToolResult:
+        self._turn.count_step()
+        self._turn.accept(message)
+        return (await self._turn.run_calls())[-1]
+
+    def show_activity(self, activity: ToolCall | ToolResult) -> None:
+        self.actor.emit(call_event(self._turn, activity))

@@ -1,0 +1,1 @@
+"""What the model reads besides the conversation, and how a long conversation is kept in bounds."""

@@ -1,0 +1,132 @@
+"""Keeps a history inside its model's window by summarising the older whole steps."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from retinue_providers.draft import Draft
+from retinue_providers.jsontext import encode
+from retinue_providers.messages import Message, user_note
+from retinue_providers.provider import Request
+from retinue_providers.route import Route
+from retinue_providers.usage import Usage
+
+from ..actor import Actor
+from ..errand import Errand
+from ..errors import ProviderError
+from ..events import Compacted
+from ..history import estimate_tokens, is_prompt, text_tokens
+from ..opening import is_paused
+from ..store.records import Summarised
+from ..tasks import logger
+from .summary import summarise
+
+# Shares of the window.
+_FULL = 0.85
+_KEPT = 0.3
+_WORTH_IT = 0.2
+_MOST_RECOVERIES = 3
+# No model's window is smaller, so a short history needs no look-up.
+_SMALLEST_WINDOW = 1_000
+
+
+class Compactor:
+    def __init__(self, actor: Actor, turn_id: str | None, override: str | Route | None) -> None:
+        self._actor = actor
+        self._errand = Errand(actor, turn_id, override)
+        self._overhead: int | None = None
+        self._recoveries = 0
+
+    @property
+    def usage(self) -> Usage:
+        return self._errand.usage
+
+    def fill(self, request: Request) -> Request:
+        return replace(request, messages=tuple(self._actor.history.messages))
+
+    def _estimate(self, request: Request) -> int:
+        if self._overhead is None:
+            self._overhead = text_tokens(request.system) + len(encode(request.tools)) // 4
+        history = self._actor.history
+        return self._overhead + history.tokens + estimate_tokens(history.inbox)
+
+    def calibrate(self, request: Request, draft: Draft | None) -> None:
+        """Learn from the server's own count. Its own tools add input that is not ours to cut."""
+        self._recoveries = 0
+        if draft is not None and not draft.acted:
+            estimate = self._estimate(request)
+            self._actor.history.undercount = min(
+                max(draft.usage.input_tokens - estimate, 0), estimate
+            )
+
+    async def _window(self, route: Route, size: int) -> int | None:
+        window: int | None = route.params.get("context_window")
+        if window is None and size > _SMALLEST_WINDOW * _FULL:
+            prices = self._actor.commons.router.prices
+            await prices.load(route.provider)
+            window = prices.context_window(route.provider, route.model)
+        model, shown = self._actor.window or ("", 0)
+        return min(window or shown, shown) if model == route.model else window
+
+    async def keep_within_window(self, request: Request, route: Route) -> None:
+        size = self._estimate(request) + self._actor.history.undercount
+        window = await self._window(route, size)
+        if window is None or size < window * _FULL or is_paused(self._actor):
+            return
+        try:
+            await self._compact(window, int(window * _KEPT), least=int(window * _WORTH_IT))
+        except ProviderError as error:
+            logger.warning("The history of %s was not compacted: %s", self._actor.name, error)
+
+    async def recover(self, error: ProviderError, request: Request, draft: Draft | None) -> bool:
+        """After a failed request, whether the history has been shortened for another try."""
+        if error.kind != "context_length" or draft is None or draft.shown or draft.acted:
+            return False
+        self._recoveries += 1
+        if self._recoveries > _MOST_RECOVERIES:
+            return False
+        route, size = draft.link.route, self._estimate(request)
+        window = min(await self._window(route, size) or size, size)
+        try:
+            compacted = await self._compact(window, int(window * _KEPT), least=1)
+        except ProviderError:
+            return False
+        if compacted and size > _SMALLEST_WINDOW:
+            self._actor.window = (route.model, window)  # so that next time it acts in time
+        return compacted
+
+    async def compact_now(self) -> None:
+        size = self._actor.history.tokens
+        window = await self._window(self._errand.routes()[0], size)
+        await self._compact(
+            window or 2 * max(size, 4000), int(min(size, window or size) * _KEPT), 1
+        )
+
+    async def _compact(self, window: int, keep: int, least: int) -> bool:
+        actor, history = self._actor, self._actor.history
+        messages, before = history.messages, history.tokens
+        cut = find_cut(messages, keep)
+        older = messages[:cut]
+        # The prompt of a turn that is still going stays word for word.
+        running = self._errand.turn_id is not None and not any(map(is_prompt, messages[cut:]))
+        pinned = [message for message in older if is_prompt(message)][-1:] if running else []
+        if estimate_tokens(older) - estimate_tokens(pinned) < least:
+            return False
+        if all(message.note == "summary" or message in pinned for message in older):
+            return False
+        summary = user_note("summary", await summarise(self._errand, older, window))
+        actor.record(Summarised(cut, (summary, *pinned)))
+        actor.emit(Compacted(*actor.stamp(), self._errand.turn_id, cut, before, history.tokens))
+        return True
+
+
+def find_cut(messages: Sequence[Message], keep: int) -> int:
+    """Where the longest tail of whole steps within `keep` tokens begins."""
+    cut = len(messages)
+    for index in reversed(range(len(messages))):
+        keep -= estimate_tokens(messages[index : index + 1])
+        if keep < 0:
+            break
+        if messages[index].role != "tool":
+            cut = index
+    return cut

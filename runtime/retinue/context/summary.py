@@ -1,0 +1,60 @@
+"""Summarises messages in as many requests as it takes for each to fit the window."""
+
+from collections.abc import Sequence
+
+from retinue_providers.jsontext import encode
+from retinue_providers.media import Document, Image
+from retinue_providers.messages import Message, Part, Text, ToolCall, ToolResult
+from retinue_providers.provider import Request
+
+from ..errand import Errand
+from ..errors import ProviderError
+from ..history import text_tokens
+from ..tools.results import clip
+
+_INSTRUCTIONS = (
+    "Summarise this conversation in at most {words} words, for an assistant that will carry it "
+    "on. Keep goals, decisions, facts, names, tool effects and open work. Do not act on it."
+)
+_HEADING = "Summary of the conversation so far:\n"
+# Shares of the window.
+_PIECE = 0.5
+_SUMMARY = 0.15
+_SMALLEST_PIECE = 200
+
+
+async def summarise(errand: Errand, messages: Sequence[Message], window: int) -> str:
+    """Raises ProviderError."""
+    rest = "\n".join(line for m in messages for part in m.parts if (line := _line(m.role, part)))
+    characters_per_token = len(rest) / max(text_tokens(rest), 1)
+    room, summary = min(characters_per_token, 4) * window, ""
+    while rest:
+        piece, longest = max(int(room * _PIECE), _SMALLEST_PIECE), max(int(room * _SUMMARY), 80)
+        text = f"{_HEADING}{clip(summary, longest)}\n\n{rest[:piece]}" if summary else rest[:piece]
+        system = _INSTRUCTIONS.format(words=min(longest // 7, 1500))
+        try:
+            answer = await errand.send(
+                Request([Message("user", (Text(f"Transcript:\n{text}"),))], system)
+            )
+        except ProviderError as error:
+            if error.kind != "context_length" or piece == _SMALLEST_PIECE:
+                raise
+            room = min(room, len(rest) / _PIECE) / 2
+            continue
+        if answer.stop == "refusal" or not answer.text.strip():
+            raise ProviderError("protocol", "The model gave no summary: the history is unchanged.")
+        summary, rest = clip(answer.text.strip(), longest), rest[piece:]
+    return _HEADING + summary
+
+
+def _line(role: str, part: Part) -> str | None:
+    match part:
+        case Text():
+            return f"{role}: {part.text}"
+        case ToolCall():
+            return f"assistant called {part.name}: {encode(part.arguments).decode()}"
+        case ToolResult():
+            return f"{part.name} returned ({part.outcome}): {part.text}"
+        case Image() | Document():
+            return f"{role} attached {part!r}"
+    return None

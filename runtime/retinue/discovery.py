@@ -1,0 +1,55 @@
+"""Which providers are usable, and which models one offers."""
+
+from functools import partial
+
+from msgspec import Struct
+
+from retinue_providers.catalog import provider_names, spec_of
+from retinue_providers.route import Route
+from retinue_providers.secrecy import scrub
+
+from .actor import Actor
+from .commons import Commons
+from .errors import ProviderError, StateError
+from .keys import find_key
+from .state import RuntimeState, route_of
+
+
+class ProviderStatus(Struct, frozen=True):
+    """Judged from keys and what is installed. No server is contacted."""
+
+    name: str
+    default_model: str | None
+    available: bool
+    has_key: bool
+    remedy: str | None  # what it lacks
+
+
+async def provider_statuses(commons: Commons) -> list[ProviderStatus]:
+    return [await _status(commons, name) for name in provider_names()]
+
+
+async def _status(commons: Commons, name: str) -> ProviderStatus:
+    model = None
+    try:
+        model = spec_of(name).default_model
+        state = RuntimeState(runtime_id="", provider=name, model=model or "")
+        keys = partial(find_key, commons.keys, state=state)
+        _, link = await commons.router.roster.reach(Route(name, model or ""), keys, 0)
+    except StateError as error:
+        return ProviderStatus(name, model, False, False, str(error))
+    return ProviderStatus(name, model, True, link.key is not None, None)
+
+
+async def models_of(actor: Actor) -> list[str]:
+    commons, state = actor.commons, actor.state
+    commons.require_loop()
+    keys, router = partial(find_key, commons.keys, state=state), commons.router
+    provider, link = await router.roster.reach(route_of(state), keys, router.retry.idle_timeout)
+    try:
+        return await provider.models(link)
+    except ProviderError as error:
+        failure = ProviderError(
+            error.kind, scrub(str(error), link.secrets)[:1000], status=error.status
+        )
+    raise failure

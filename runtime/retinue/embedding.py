@@ -1,0 +1,71 @@
+"""Embeddings. They are retried but never fall back: another model's vectors are not comparable."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from retinue_providers.catalog import spec_of
+from retinue_providers.checks import check_model
+from retinue_providers.draft import Draft
+from retinue_providers.jsontext import mend
+from retinue_providers.provider import Provider
+from retinue_providers.route import Route
+
+from .actor import Actor
+from .errand import Errand
+from .errors import ProviderError, StateError
+from .state import route_of
+
+# Gemini takes 100 texts in a request, and OpenAI 300,000 tokens.
+_BATCH_TEXTS = 100
+_BATCH_CHARACTERS = 250_000
+
+
+class _Embedding(Errand):
+    purpose = "embedding"
+
+    def __init__(self, actor: Actor, model: str | None) -> None:
+        super().__init__(actor, None, None)
+        route = route_of(actor.state)  # one snapshot for every batch
+        model = check_model(
+            route.provider, model or spec_of(route.provider).embedding_model or route.model
+        )
+        self._only = (replace(route, model=model),)
+        self.batch: Sequence[str] = ()
+        self.vectors: list[list[float]] = []
+
+    def routes(self) -> Sequence[Route]:
+        return self._only
+
+    async def perform(self, provider: Provider, draft: Draft) -> None:
+        vectors = await provider.embed(self.batch, draft.link.route.model, draft.link, draft)
+        if len(vectors) != len(self.batch):
+            raise ProviderError(
+                "protocol", f"{len(vectors)} vectors came back for {len(self.batch)} texts."
+            )
+        self.vectors += vectors
+
+
+async def embed(actor: Actor, texts: Sequence[str], model: str | None) -> list[list[float]]:
+    actor.commons.require_loop()
+    actor.require_open()
+    if not isinstance(texts, list | tuple) or not all(isinstance(t, str) and t for t in texts):
+        raise StateError("texts.invalid", "Give embed a list of strings, none of them empty.")
+    errand = _Embedding(actor, model)
+    for errand.batch in _batches(texts):
+        actor.require_open()
+        await actor.commons.router.run(errand)
+    return errand.vectors
+
+
+def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    batch: list[str] = []
+    size = 0
+    for text in texts:
+        if batch and (len(batch) == _BATCH_TEXTS or size + len(text) > _BATCH_CHARACTERS):
+            yield batch
+            batch, size = [], 0
+        batch.append(mend(text))
+        size += len(text)
+    if batch:
+        yield batch

@@ -1,0 +1,102 @@
+"""An agent's side of a request: its routes, its budget, and the request events."""
+
+import os
+from collections.abc import Sequence
+
+from retinue_providers.draft import Draft, Kind
+from retinue_providers.link import Link
+from retinue_providers.messages import Message, ToolCall, ToolResult
+from retinue_providers.provider import Provider, Request
+from retinue_providers.route import Route
+from retinue_providers.usage import NO_USAGE
+
+from .actor import Actor
+from .errors import ProviderError, RetinueError
+from .events import ApiError, ApiRequest, ApiResponse, FellBack, Retrying
+from .keys import find_key
+from .limits import check_budget, check_priced
+from .state import RuntimeState, routes_of
+
+
+class Errand:
+    """Asks for one message, and shows nobody its text. The router decides where it goes."""
+
+    purpose = "summary"
+
+    def __init__(self, actor: Actor, turn_id: str | None, override: str | Route | None) -> None:
+        self.actor = actor
+        self.turn_id = turn_id
+        self.usage = NO_USAGE
+        self.draft: Draft | None = None
+        self._override = override
+        self._snapshot: RuntimeState | None = None
+        self._routes: Sequence[Route] = ()
+        self._request_id = ""
+        self._request = Request(())
+        self._answer = Message("assistant", ())
+
+    async def send(self, request: Request) -> Message:
+        self._request, self.draft = request, None
+        await self.actor.commons.router.run(self)
+        return self._answer
+
+    def routes(self) -> Sequence[Route]:
+        if (state := self.actor.state) is not self._snapshot:
+            self._snapshot, self._routes = state, routes_of(state, self._override)
+        return self._routes
+
+    async def find_key(self, provider: str) -> str | None:
+        return await find_key(self.actor.commons.keys, provider, self._snapshot or self.actor.state)
+
+    async def ready(self) -> None:
+        await self.actor.journal.flush()
+
+    def begin(self, link: Link) -> Draft:
+        check_budget(self.actor)
+        check_priced(self.actor, (link.route,))
+        self._request_id = os.urandom(8).hex()
+        self.draft = Draft(link, self)
+        self.actor.emit(ApiRequest(*self._stamp(link.route), self.purpose))
+        return self.draft
+
+    async def perform(self, provider: Provider, draft: Draft) -> None:
+        await provider.generate(self._request, draft.link, draft)
+        draft.release_half()
+        await draft.publish()
+        self._answer = draft.message()
+
+    def end(self, draft: Draft, error: BaseException | None) -> None:
+        self.usage += draft.usage
+        self.actor.spend(draft.usage)
+        stamp = self._stamp(draft.link.route)
+        if error is None:
+            self.actor.emit(ApiResponse(*stamp, draft.usage, draft.stop))
+        elif isinstance(error, ProviderError):
+            self.actor.emit(ApiError(*stamp, draft.usage, error.kind, str(error), error.status))
+        elif isinstance(error, Exception):
+            message = str(error) if isinstance(error, RetinueError) else type(error).__name__
+            self.actor.emit(ApiError(*stamp, draft.usage, "aborted", message))
+        else:
+            self.actor.emit(ApiError(*stamp, draft.usage, "cancelled", "It was cancelled."))
+
+    def withdraw(self, draft: Draft) -> None:
+        self.draft = None
+
+    def retrying(self, failed: Route, error: ProviderError, attempt: int, delay: float) -> None:
+        self.actor.emit(Retrying(*self._stamp(failed), error.kind, attempt, delay))
+
+    def fell_back(self, failed: Route, reason: str, to: Route) -> None:
+        self.actor.emit(FellBack(*self._stamp(failed), reason, to.provider, to.model))
+
+    def _stamp(self, route: Route) -> tuple[str, str | None, str, float, str | None, str, str, str]:
+        return *self.actor.stamp(), self.turn_id, self._request_id, route.provider, route.model
+
+    async def show(self, deltas: list[tuple[Kind, str]]) -> None:
+        assert self.draft is not None
+        self.draft.shown = False  # nobody saw it, so a retry repeats nothing
+
+    async def call_tool(self, message: Message) -> ToolResult:
+        return ToolResult.unfinished(message.calls[-1], started=False)
+
+    def show_activity(self, activity: ToolCall | ToolResult) -> None:
+        pass

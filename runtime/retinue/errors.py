@@ -1,0 +1,49 @@
+"""The errors, sorted by what the caller can do about them."""
+
+from typing import Any
+
+from retinue_providers.errors import ProviderError, RetinueError, StateError
+
+from .reply import Reply
+
+__all__ = [
+    "LimitError",
+    "MissingRuntimeStateError",
+    "OutputError",
+    "ProviderError",
+    "RetinueError",
+    "StateError",
+    "StoreError",
+]
+
+
+class MissingRuntimeStateError(RetinueError):
+    """No state has this id."""
+
+    def __init__(self, runtime_id: str) -> None:
+        super().__init__(
+            "runtimeId.unknown",
+            f"No agent has the id {runtime_id!r}: check the id, and that it is not closed.",
+        )
+        self.runtime_id = runtime_id
+
+
+class LimitError(RetinueError):
+    """A limit was reached. `reply` is the turn so far; raise the limit and `proceed()` to go on."""
+
+    def __init__(self, limit: str, message: str) -> None:
+        super().__init__(f"limit.{limit}", message)
+        self.limit = limit
+        self.reply: Reply[Any] | None = None
+
+
+class OutputError(RetinueError):
+    """The turn ended without a valid `output`. `reply` is what the model last said."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.reply: Reply[Any] | None = None
+
+
+class StoreError(RetinueError):
+    """The store cannot be opened, read or written. What it held is undamaged."""

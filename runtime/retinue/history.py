@@ -1,0 +1,112 @@
+"""An agent's conversation. It changes only by records, so that replaying them rebuilds it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from retinue_providers.jsontext import encode
+from retinue_providers.messages import Message, Native, Text, Thinking, ToolCall, ToolResult
+
+from .store import records
+
+_TOKENS_PER_ATTACHMENT = 1500
+_TOKENS_PER_PART = 10
+
+
+def text_tokens(text: str) -> int:
+    """A rough count. Scripts outside ASCII take about a token for every three bytes."""
+    return len(text) // 4 if text.isascii() else len(text.encode(errors="replace")) // 3
+
+
+def estimate_tokens(messages: Iterable[Message]) -> int:
+    total = 0
+    for message in messages:
+        for part in message.parts:
+            total += _TOKENS_PER_PART
+            if type(part) is Text or type(part) is Thinking:
+                total += text_tokens(part.text)
+            elif type(part) is ToolResult:
+                total += text_tokens(part.text) + _TOKENS_PER_ATTACHMENT * len(part.media)
+            elif type(part) is ToolCall:
+                total += _TOKENS_PER_PART + len(encode(part.arguments)) // 4
+            elif type(part) is Native:
+                total += len(encode(part.echo)) // 4
+            else:
+                total += _TOKENS_PER_ATTACHMENT
+    return total
+
+
+def is_prompt(message: Message) -> bool:
+    return message.role == "user" and message.note is None
+
+
+class Step:
+    """The calls of the last answer, while some still lack a result."""
+
+    __slots__ = ("calls", "results", "started")
+
+    def __init__(self, calls: list[ToolCall]) -> None:
+        self.calls = calls
+        self.started: dict[int, Mapping[str, Any] | None] = {}
+        self.results: dict[int, ToolResult] = {}
+
+    def unanswered(self) -> list[int]:
+        return [index for index in range(len(self.calls)) if index not in self.results]
+
+    def result(self, index: int) -> ToolResult:
+        started = index in self.started
+        return self.results.get(index) or ToolResult.unfinished(self.calls[index], started)
+
+    def message(self) -> Message:
+        return Message("tool", tuple(map(self.result, range(len(self.calls)))))
+
+
+class History:
+    __slots__ = ("inbox", "messages", "step", "steps", "tokens", "turns", "undercount")
+
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.step: Step | None = None
+        self.inbox: tuple[Message, ...] = ()  # waits for the next gap between steps
+        self.steps = 0  # ever opened
+        self.turns = 0  # ever started, whatever was rewound
+        self.tokens = 0  # estimated
+        self.undercount = 0  # how far the last request's real size was above its estimate
+
+    def view(self) -> tuple[Message, ...]:
+        """The history as it would stand if the turn stopped now, which is always valid."""
+        step = self.step
+        return (*self.messages, step.message()) if step else tuple(self.messages)
+
+    def apply(self, record: records.Record) -> None:
+        match record:
+            case records.Appended(message):
+                self._extend((message,))
+                self.turns += is_prompt(message)
+                self.step = Step(calls) if (calls := message.calls) else None
+                self.steps += bool(calls)
+            case records.CallStarted(index, arguments) if self.step:
+                self.step.started[index] = arguments
+            case records.CallFinished(index, result) if self.step:
+                self.step.results[index] = result
+                if len(self.step.results) == len(self.step.calls):
+                    self._extend((self.step.message(),))
+                    self.step = None
+            case records.Imported(messages):
+                self._extend(messages)
+            case records.Posted(message) | records.TaskEnded(report=Message() as message):
+                self.inbox += (message,)
+            case records.Delivered():
+                self._extend(self.inbox)
+                self.inbox = ()
+            case records.Truncated(length):
+                self._replace(self.messages[:length])
+            case records.Summarised(count, replacement):
+                self._replace([*replacement, *self.messages[count:]])
+
+    def _extend(self, messages: tuple[Message, ...]) -> None:
+        self.messages += messages
+        self.tokens += estimate_tokens(messages)
+
+    def _replace(self, messages: list[Message]) -> None:
+        self.messages, self.step = messages, None
+        self.tokens, self.undercount = estimate_tokens(messages), 0

@@ -1,0 +1,86 @@
+"""What the user's side says: a turn's prompt, and the notes that go in between steps."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from retinue_providers.media import Document, Image
+from retinue_providers.messages import Message, Part, Text, user_note
+
+from .actor import Actor
+from .errors import StateError
+from .limits import check_count
+from .store.records import Appended, CallFinished, Delivered
+
+if TYPE_CHECKING:
+    from .turn import Turn
+
+Prompt = str | Image | Document | Sequence[str | Image | Document]
+
+_GO_ON = "Your answer was cut off. Continue from exactly where it stopped, repeating nothing."
+_ANSWER_AGAIN = "Your answer was cut off. Give it again, whole."
+
+
+def prompt_message(prompt: Prompt) -> Message:
+    items: Sequence[Any] = prompt if isinstance(prompt, list | tuple) else [prompt]
+    if not all(isinstance(item, str | Image | Document) for item in items):
+        raise StateError(
+            "prompt.invalid", "A prompt is a string, or a list of strings, Images and Documents."
+        )
+    parts: list[Part] = [
+        Text(item) if isinstance(item, str) else item
+        for item in items
+        if not isinstance(item, str) or item.strip()
+    ]
+    if not parts:
+        raise StateError(
+            "prompt.missing", "The prompt is empty: give some text, or call proceed()."
+        )
+    return Message("user", tuple(parts))
+
+
+def open_turn(turn: "Turn") -> None:
+    actor, history = turn.actor, turn.actor.history
+    if turn.prompt is not None:
+        check_count(actor, "turns", history.turns)
+        close_open_step(actor)
+        deliver_inbox(actor)
+        actor.record(Appended(turn.prompt))
+    elif history.step is None and not history.inbox:
+        last = history.messages[-1] if history.messages else None
+        if last is None or (last.role == "assistant" and last.stop in ("end", "refusal", "marker")):
+            if last is None or turn.output is None:
+                raise StateError("turn.finished", "No turn is unfinished: start one with ask().")
+            actor.record(Appended(user_note("feedback", turn.output.reminder())))
+        elif last.role == "assistant" and last.stop != "pause":
+            actor.record(Appended(user_note("resume", _ANSWER_AGAIN if turn.output else _GO_ON)))
+    actor.last_call = (turn.output and turn.output.kind, turn.override)
+    if actor.delegation is not None:
+        actor.delegation.wake()
+
+
+def close_open_step(actor: Actor) -> None:
+    """Give a result to each call that a crash or a failure left without one."""
+    if (step := actor.history.step) is not None:
+        for index in step.unanswered():
+            actor.record(CallFinished(index, step.result(index)))
+
+
+def deliver_inbox(actor: Actor) -> None:
+    if actor.history.inbox:
+        actor.record(Delivered())
+
+
+def add_notes(actor: Actor) -> None:
+    """Called only in a gap: every call has its result."""
+    if is_paused(actor):
+        return
+    deliver_inbox(actor)
+    for source in actor.behaviour.context:
+        if (text := source.note(actor.history.view())) and text.strip():
+            actor.record(Appended(user_note(source.name, text)))
+
+
+def is_paused(actor: Actor) -> bool:
+    """A paused answer is continued as it stands, with nothing put after it."""
+    messages = actor.history.messages
+    return bool(messages) and messages[-1].stop == "pause"

@@ -1,0 +1,128 @@
+"""Typed answers: the schema to ask for, and the check of what came back."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from retinue_providers.frozen import thaw
+from retinue_providers.jsontext import encode, parse
+from retinue_providers.messages import Stop
+from retinue_providers.schemas import portable_schema, walk
+
+from .errors import OutputError, StateError
+from .typed_json import convert, schema_of
+
+CORRECTIONS = 2
+
+_FENCED = re.compile(r"```(?:json)?\s*\n(.*)```", re.DOTALL | re.IGNORECASE)
+_WRAPPER = "value"
+
+
+class Output:
+    """One turn's demand for a value of `kind`: a type, or a JSON Schema."""
+
+    def __init__(self, kind: Any) -> None:
+        self.kind = kind
+        self.value: Any = None
+        self._corrections = 0
+        try:
+            if isinstance(kind, Mapping):
+                self._validate, schema = _schema_validator(thaw(kind)), portable_schema(kind)
+            else:
+                self._validate, schema = lambda value: convert(value, kind), _type_schema(kind)
+        except (TypeError, NameError, RecursionError) as error:
+            raise StateError(
+                "output.unsupported",
+                f"This output cannot be described as JSON ({error}). Give a msgspec struct, a "
+                "dataclass, a TypedDict, a pydantic model or a JSON Schema.",
+            ) from None
+        # The vendors' schema modes take only an object at the root.
+        self._wrapped = schema.get("type") != "object" and "properties" not in schema
+        self.schema = _wrap(schema) if self._wrapped else schema
+
+    def check(self, text: str, stop: Stop) -> str | None:
+        """Take the value from an answer, or return what to tell the model. Raises OutputError."""
+        try:
+            self.value = self._validate(self._unwrap(_json_in(text)))
+            return None
+        except (ValueError, RecursionError) as error:
+            problem = str(error)[:1000]
+        if stop == "refusal":
+            raise OutputError("output.refused", "The model refused: change the prompt.")
+        if stop == "max_tokens":
+            raise OutputError("output.truncated", "The answer was cut off: raise max_tokens.")
+        if self._corrections == CORRECTIONS:
+            raise OutputError(
+                "output.invalid",
+                f"The answer is still invalid after {CORRECTIONS} corrections ({problem}): "
+                "simplify the schema, or use a stronger model.",
+            )
+        self._corrections += 1
+        return f"That answer is invalid: {problem}. {self.reminder()}"
+
+    def reminder(self) -> str:
+        return f"Answer with JSON alone, valid for this schema: {encode(self.schema).decode()}"
+
+    def _unwrap(self, value: Any) -> Any:
+        wrapped = self._wrapped and isinstance(value, dict) and value.keys() == {_WRAPPER}
+        return value[_WRAPPER] if wrapped else value
+
+
+@lru_cache(maxsize=256)
+def _type_schema(kind: Any) -> dict[str, Any]:
+    return portable_schema(schema_of(kind))
+
+
+def _wrap(schema: dict[str, Any]) -> dict[str, Any]:
+    inner = thaw(schema)
+    hoisted = {key: inner.pop(key) for key in ("$defs", "definitions") if key in inner}
+    root = {"type": "object", "properties": {_WRAPPER: inner}, "required": [_WRAPPER], **hoisted}
+
+    def repoint(node: dict[str, Any]) -> None:
+        if node.get("$ref") == "#":
+            node["$ref"] = f"#/properties/{_WRAPPER}"
+
+    walk(root, repoint)
+    return root
+
+
+def _json_in(text: str) -> Any:
+    try:
+        return parse(text)
+    except ValueError:
+        if fenced := _FENCED.search(text):
+            return parse(fenced[1])
+        raise
+
+
+def _schema_validator(schema: dict[str, Any]) -> Callable[[Any], Any]:
+    from jsonschema import Draft202012Validator, SchemaError
+    from jsonschema.exceptions import best_match
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    kind = validator_for(schema, Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        raise TypeError(f"the schema is invalid: {error.message}") from None
+
+    def require_local(node: dict[str, Any]) -> None:
+        if not str(node.get("$ref", "#")).startswith("#"):
+            raise TypeError("a $ref points outside the schema")
+
+    walk(schema, require_local)
+    validator = kind(schema, registry=Registry())  # an empty registry fetches nothing
+
+    def validate(value: Any) -> Any:
+        try:
+            error = best_match(validator.iter_errors(value))
+        except Unresolvable:
+            raise StateError("output.unsupported", "A $ref in the schema leads nowhere.") from None
+        if error is not None:
+            raise ValueError(f"{error.message} at {error.json_path}")
+        return value
+
+    return validate

@@ -1,0 +1,165 @@
+"""Every agent's state, and the announcement of each change. See docs/pseudocode/update.md."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import Any
+from weakref import ref
+
+from blinker import Signal
+from msgspec import to_builtins
+from msgspec.structs import replace
+
+from retinue_providers.route import Route, reroute
+
+from .errors import MissingRuntimeStateError, StateError
+from .events import Change, StateChanged
+from .state import RuntimeState, check_fallbacks, checked, route_of, with_route
+from .subscriptions import Subscription, deliver, in_order
+from .tasks import logger
+
+_CHANGEABLE = (*Route.__struct_fields__, "fallbacks")
+
+
+class _OrderedSignal(Signal):
+    def receivers_for(self, sender: Any) -> Generator[Callable[..., Any], None, None]:
+        """In the order they connected; blinker's own order is a set's."""
+        wanted = list(super().receivers_for(sender))
+        for held in list(self.receivers.values()):
+            if (receiver := held() if isinstance(held, ref) else held) in wanted:
+                assert receiver is not None
+                yield receiver
+
+
+class StateRegistry:
+    """Holds runtime states. It needs no event loop, and is safe from any thread.
+
+    `changed` is a blinker signal: a receiver gets the runtime id as sender, and `event=`.
+    """
+
+    def __init__(self) -> None:
+        self.changed = _OrderedSignal("A runtime state has changed.")
+        self._states: dict[str, RuntimeState] = {}
+        # One receiver and this index stand in for a receiver per agent, because blinker's
+        # disconnect scans every sender.
+        self._subscribers: dict[str | None, tuple[Subscription, ...]] = {}
+        self.changed.connect(self._dispatch, weak=False)
+        self._lock = threading.RLock()
+        self._undelivered: deque[StateChanged] = deque()
+        self._delivering = False
+
+    def add(self, state: RuntimeState) -> RuntimeState:
+        state = checked(state)
+        with self._lock:
+            if state.runtime_id in self._states:
+                raise StateError(
+                    "runtimeId.duplicate",
+                    f"The id {state.runtime_id!r} is in use: choose another, or close that agent.",
+                )
+            self._states[state.runtime_id] = state
+        return state
+
+    def get(self, runtime_id: str) -> RuntimeState:
+        if (state := self._states.get(runtime_id)) is None:
+            raise MissingRuntimeStateError(runtime_id)
+        return state
+
+    def update(
+        self, runtime_id: str, target: str | Route | None = None, /, **changes: Any
+    ) -> RuntimeState:
+        """Apply all the changes or none. Takes what `Agent.update` takes."""
+        with self._lock:
+            old = self.get(runtime_id)
+            fallbacks = check_fallbacks(changes.pop("fallbacks", old.fallbacks))
+            new = with_route(old, reroute(route_of(old), target, changes), fallbacks=fallbacks)
+            if new == old:
+                return old
+            new = replace(new, version=old.version + 1, updated_at=max(time.time(), old.updated_at))
+            event = _announcement(old, new)
+            self._before_commit(runtime_id, new)
+            self._states[runtime_id] = new
+            self._undelivered.append(event)
+            if self._delivering:
+                return new  # the delivery under way takes this event next
+            self._delivering = True
+        self._deliver()
+        return new
+
+    def remove(self, runtime_id: str) -> None:
+        """Forget a state, and the subscribers to it alone."""
+        with self._lock:
+            self.get(runtime_id)
+            self._before_commit(runtime_id, None)
+            del self._states[runtime_id]
+            self._subscribers.pop(runtime_id, None)
+
+    def subscribe(
+        self, fn: Callable[[StateChanged], object], runtime_id: str | None = None
+    ) -> Subscription:
+        """Hear of every change, or of one state's."""
+        subscription = Subscription(fn, (), None, partial(self._unsubscribe, runtime_id))
+        with self._lock:
+            if runtime_id is not None:
+                self.get(runtime_id)
+            self._subscribers[runtime_id] = (*self._subscribers.get(runtime_id, ()), subscription)
+        return subscription
+
+    def __contains__(self, runtime_id: object) -> bool:
+        return runtime_id in self._states
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._states))
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def _before_commit(self, runtime_id: str, new: RuntimeState | None) -> None:
+        """Where a team refuses or records a change, which a subscriber is too late to do."""
+
+    def _unsubscribe(self, runtime_id: str | None, subscription: Subscription) -> None:
+        with self._lock:
+            others = tuple(
+                s for s in self._subscribers.pop(runtime_id, ()) if s is not subscription
+            )
+            if others:
+                self._subscribers[runtime_id] = others
+
+    def _deliver(self) -> None:
+        try:
+            while event := self._next_event():
+                # Not `send`, which stops at the first receiver that raises.
+                for receiver in self._receivers(event):
+                    try:
+                        receiver(event.runtime_id, event=event)
+                    except Exception:
+                        logger.exception("A receiver failed on StateChanged.")
+        except BaseException:
+            self._delivering = False
+            raise
+
+    def _receivers(self, event: StateChanged) -> list[Callable[..., Any]]:
+        return [] if self.changed.is_muted else list(self.changed.receivers_for(event.runtime_id))
+
+    def _next_event(self) -> StateChanged | None:
+        with self._lock:
+            self._delivering = bool(self._undelivered)
+            return self._undelivered.popleft() if self._delivering else None
+
+    def _dispatch(self, runtime_id: str, event: StateChanged) -> None:
+        listening = self._subscribers.get(None, ()) + self._subscribers.get(runtime_id, ())
+        for subscription in in_order(listening):
+            deliver(subscription, event)
+
+
+def _announcement(old: RuntimeState, new: RuntimeState) -> StateChanged:
+    before, after = old.masked(), new.masked()
+    changes = {
+        name: Change(to_builtins(getattr(before, name)), to_builtins(getattr(after, name)))
+        for name in _CHANGEABLE
+        if getattr(old, name) != getattr(new, name)
+    }
+    return StateChanged(
+        new.runtime_id, new.parent_id, new.session_id, new.updated_at, changes, after
+    )

@@ -1,0 +1,184 @@
+"""The one place where agents come into being."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from msgspec.structs import asdict
+
+from retinue_providers.catalog import spec_of
+from retinue_providers.checks import is_json
+from retinue_providers.frozen import EMPTY, freeze
+from retinue_providers.interchange import import_history
+from retinue_providers.messages import Message
+from retinue_providers.route import Route, RouteOptions, reroute
+
+from .actor import Actor
+from .behaviour import ContextSource, InstructionsLike, ToolLike, behaviour_of
+from .commons import Commons
+from .errors import StateError
+from .events import AgentSpawned
+from .limits import DEFAULT_LIMITS, INHERITED_LIMITS, Limits, check_limits, check_priced, check_room
+from .state import RuntimeState, check_fallbacks, route_of, routes_of
+from .store import records
+from .store.journal import NO_JOURNAL, StoredAgent
+from .subagents.definition import TIERS, Subagent
+from .tools.approval import Approver
+from .turn_queue import current_call
+
+
+class UpdateOptions(RouteOptions, total=False):
+    provider: str
+    model: str | None
+    fallbacks: Sequence[str | Route] | None
+
+
+class SpawnOptions(UpdateOptions, total=False):
+    runtime_id: str | None
+    session_id: str | None
+    name: str | None
+    metadata: Mapping[str, Any] | None
+    instructions: InstructionsLike | None
+    tools: Iterable[ToolLike] | None
+    subagents: Iterable[Subagent] | None
+    context: Iterable[ContextSource] | None
+    history: Iterable[Message | Mapping[str, Any]] | None
+    limits: Limits | None
+    approver: Approver | None
+    deps: Any
+
+
+def spawn(
+    commons: Commons,
+    parent: Actor | None,
+    target: str | Route | Subagent | None,
+    options: Mapping[str, Any],
+) -> Actor:
+    commons.require_loop()
+    if unknown := sorted(options.keys() - SpawnOptions.__annotations__):
+        raise StateError(
+            "update.unsupported",
+            f"spawn takes no {', '.join(unknown)}. Use {', '.join(SpawnOptions.__annotations__)}.",
+        )
+    definition = None
+    if isinstance(target, Subagent):
+        definition, options = target.name, {**_options_of(target, parent), **options}
+        target = target.model
+    if parent is not None:
+        parent.require_open()
+        check_room(parent)
+        options = {"approver": parent.behaviour.approver, "deps": parent.behaviour.deps, **options}
+    get = options.get
+    history, system = import_history(get("history") or ())
+    behaviour = behaviour_of(
+        get("instructions") or system,
+        *map(get, ("tools", "subagents", "context", "approver", "deps")),
+    )
+    state = _state(parent, target, options)
+    limits = check_limits(get("limits") or (INHERITED_LIMITS if parent else DEFAULT_LIMITS))
+    if not isinstance(name := get("name") or state.runtime_id, str):
+        raise StateError("name.invalid", "Give name as a string.")
+    actor = Actor(
+        commons, parent, state, name, _metadata(parent, get("metadata")), behaviour, limits
+    )
+    check_priced(actor, routes_of(state))
+    call = current_call()
+    call_id = call.id if call and call.ticket.actor is parent else None
+    enlist(actor)
+    _open_journal(actor, definition, call_id)
+    if history:
+        actor.record(records.Imported(tuple(history)))
+    announce(actor, call_id)
+    return actor
+
+
+def enlist(actor: Actor) -> None:
+    """Put an agent in the registry, the team and the tree."""
+    from .agent import Agent
+
+    commons, id = actor.commons, actor.state.runtime_id
+    actor.state = commons.registry.add(actor.state)
+    commons.agents[id] = actor.agent = Agent(actor)
+    commons.registry.subscribe(actor.on_state_changed, id)
+    commons.proxies.review(id)
+    if actor.parent is not None:
+        actor.parent.children[id] = actor
+        for ancestor in actor.parent.lineage():
+            ancestor.descendants += 1
+
+
+def announce(actor: Actor, call_id: str | None) -> None:
+    if any(actor.listeners()):
+        snapshot = actor.state.masked()
+        actor.emit(AgentSpawned(*actor.stamp(), actor.name, call_id, snapshot, actor.metadata))
+
+
+def _options_of(definition: Subagent, parent: Actor | None) -> dict[str, Any]:
+    names = ("name", "instructions", "tools", "subagents", "limits")
+    options = {name: getattr(definition, name) for name in names}
+    if definition.inherit_history and parent is not None:
+        options["history"] = parent.history.view()
+    return options
+
+
+def _state(
+    parent: Actor | None, target: str | Route | None, options: Mapping[str, Any]
+) -> RuntimeState:
+    changes = {name: options[name] for name in UpdateOptions.__annotations__ if name in options}
+    fallbacks = check_fallbacks(changes.pop("fallbacks", parent and parent.state.fallbacks))
+    inherited = None if parent is None else _route_in_force(parent)
+    if inherited is not None and (target == "inherit" or target in TIERS):
+        model = spec_of(inherited.provider).tiers.get(str(target), inherited.model)
+        target, changes = None, {"model": model, **changes}
+    given_id = options.get("runtime_id")
+    return RuntimeState(
+        runtime_id=f"agent-{os.urandom(6).hex()}" if given_id is None else given_id,
+        session_id=options.get("session_id") or (parent.state.session_id if parent else ""),
+        parent_id=parent.state.runtime_id if parent else None,
+        fallbacks=fallbacks,
+        **asdict(reroute(inherited, target, changes)),
+    )
+
+
+def _route_in_force(parent: Actor) -> Route:
+    """A child started from within a turn takes that turn's `route=`, and so spends the same key."""
+    call = current_call()
+    if call is not None and call.ticket.actor is parent and call.ticket.override is not None:
+        return routes_of(parent.state, call.ticket.override)[0]
+    return route_of(parent.state)
+
+
+def _metadata(parent: Actor | None, given: object) -> Mapping[str, Any]:
+    inherited = parent.metadata if parent else EMPTY
+    if given is None:
+        return inherited
+    if not isinstance(given, Mapping) or not is_json(given):
+        raise StateError("metadata.invalid", "metadata must map names to JSON values.")
+    merged: Mapping[str, Any] = freeze({**inherited, **given})
+    return merged
+
+
+def _open_journal(actor: Actor, definition: str | None, call_id: str | None) -> None:
+    state, behaviour = actor.state, actor.behaviour
+    actor.journal = actor.commons.store.create(
+        StoredAgent(
+            state.runtime_id, state.parent_id, state.session_id, actor.name, state.updated_at
+        )
+    )
+    if actor.journal is NO_JOURNAL:
+        return
+    actor.journal.write(
+        records.Spawned(
+            state.masked(),
+            actor.name,
+            actor.metadata,
+            actor.limits,
+            behaviour.instructions if isinstance(behaviour.instructions, str) else None,
+            (*(tool.name for tool in behaviour.tools), *(item.name for item in behaviour.sources)),
+            tuple(subagent.name for subagent in behaviour.subagents),
+            definition,
+            call_id,
+        )
+    )
+    if actor.parent is not None:
+        actor.parent.journal.write(records.ChildJoined(state.runtime_id))

@@ -1,0 +1,1 @@
+"""Stores: an append-only journal of records for each agent."""

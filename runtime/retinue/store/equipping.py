@@ -1,0 +1,94 @@
+"""Gives restored agents their functions back, by name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..behaviour import InstructionsLike, behaviour_of
+from ..errors import StoreError
+from ..subagents.definition import Subagent
+from .replay import Replay
+
+
+class Outfitter:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        self._options = options
+        names = ("instructions", "tools", "subagents", "context", "approver", "deps")
+        self._given = behaviour_of(*map(options.get, names))
+        self._definitions = list(_all_definitions(self._given.subagents))
+
+    def equip_root(self, root: Replay, children: Sequence[Replay]) -> None:
+        """The root takes what is given, so that an application's tools can change over time.
+
+        It does not take what was only its children's, and forgetting an argument is an error.
+        """
+        given, spawned = self._given, root.spawned
+        tools: list[Any] = [*given.tools, *given.sources]
+        step = root.actor.history.step
+        owed = [step.calls[index].name for index in step.unanswered()] if step else []
+        needed = [name for name in spawned.tools if name in owed or "tools" not in self._options]
+        _pick(root, needed, tools, "tool")
+        _pick(root, () if "subagents" in self._options else spawned.subagents, (), "subagent")
+        if (delegation := root.actor.delegation) is not None:
+            running = [task.started.subagent for task in delegation.unfinished()]
+            _pick(root, running, given.subagents, "subagent")
+        theirs = {name for child in children for name in child.spawned.tools} - {*spawned.tools}
+        root.actor.behaviour = behaviour_of(
+            _instructions(root, given.instructions),
+            [item for item in tools if item.name not in theirs],
+            given.subagents,
+            given.context,
+            given.approver,
+            given.deps,
+        )
+
+    def equip_child(self, child: Replay) -> Subagent | None:
+        """A child gets just what it had. Returns the definition that it was made from."""
+        given, spawned, parent = self._given, child.spawned, child.actor.parent
+        assert parent is not None
+        known = [*parent.behaviour.subagents, *self._definitions]
+        definition = next((item for item in known if item.name == spawned.definition), None)
+        own = [definition] if definition else []
+        tools = [*_tools_of(own), *given.tools, *given.sources, *_tools_of(known)]
+        subagents = [*(definition.subagents if definition else ()), *known]
+        child.actor.behaviour = behaviour_of(
+            _instructions(child, definition.instructions if definition else None),
+            _pick(child, spawned.tools, tools, "tool"),
+            _pick(child, spawned.subagents, subagents, "subagent"),
+            (),
+            given.approver,
+            given.deps,
+        )
+        return definition
+
+
+def _instructions(replay: Replay, given: InstructionsLike | None) -> InstructionsLike:
+    if replay.spawned.instructions is not None:
+        return replay.spawned.instructions
+    if instructions := given or replay.actor.system:
+        return instructions
+    raise _not_given(replay, "a function for its instructions", "instructions")
+
+
+def _all_definitions(subagents: Sequence[Subagent]) -> Iterator[Subagent]:
+    yield from subagents
+    for subagent in subagents:
+        yield from _all_definitions(subagent.subagents)
+
+
+def _tools_of(definitions: Sequence[Subagent]) -> Iterator[Any]:
+    for definition in definitions:
+        behaviour = behaviour_of(tools=definition.tools)
+        yield from (*behaviour.tools, *behaviour.sources)
+
+
+def _pick(replay: Replay, names: Sequence[str], given: Sequence[Any], what: str) -> list[Any]:
+    by_name = {item.name: item for item in reversed(given)}
+    for name in names:
+        if name not in by_name:
+            raise _not_given(replay, f"the {what} {name!r}", f"{what}s")
+    return [by_name[name] for name in names]
+
+
+def _not_given(replay: Replay, what: str, option: str) -> StoreError:
+    message = f"{replay.spawned.name} had {what}: give it to restore in {option}=."
+    return StoreError("store.tool.missing", message)

@@ -1,0 +1,66 @@
+"""What the runtime asks of a store. These classes are also the store that keeps nothing."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from ..errors import StoreError
+from .records import Record
+
+
+class StoredAgent(Struct, frozen=True):
+    runtime_id: str
+    parent_id: str | None
+    session_id: str
+    name: str
+    updated_at: float
+
+
+class Journal:
+    """One agent's records. Writes of all agents become durable in the order they were queued."""
+
+    def write(self, record: Record) -> None:
+        """Queue a record. Never blocks or raises, and is safe from any thread."""
+
+    async def flush(self) -> None:
+        """Wait until this agent's queued records are durable. Raises StoreError."""
+
+    def release(self) -> None:
+        """Queue giving up ownership, after the last write."""
+
+
+NO_JOURNAL = Journal()
+
+
+class Store:
+    async def open(self) -> None:
+        pass
+
+    def create(self, agent: StoredAgent) -> Journal:
+        """Queue a new journal. If the id is taken, its `flush` raises, and it writes nothing."""
+        return NO_JOURNAL
+
+    async def claim(self, runtime_id: str) -> tuple[Journal, list[Record]]:
+        """Become a stored agent's one writer, and read its records."""
+        raise _no_store()
+
+    async def read(self, runtime_id: str) -> list[Record]:
+        """Read an agent's records without owning it."""
+        raise _no_store()
+
+    async def agents(self) -> Sequence[StoredAgent]:
+        raise _no_store()
+
+    async def delete(self, runtime_id: str) -> None:
+        """Delete an agent and its descendants, unless one of them has a live owner."""
+        raise _no_store()
+
+    async def flush(self) -> None:
+        """Wait until everything queued is durable. Raises StoreError."""
+
+    async def aclose(self) -> None:
+        """Flush, and let go of everything."""
+
+
+def _no_store() -> StoreError:
+    return StoreError("store.absent", 'This team has no store: pass Retinue(store="agents.db").')

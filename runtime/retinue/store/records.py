@@ -1,0 +1,135 @@
+"""What a journal holds. Replaying an agent's records, in order, rebuilds it.
+
+These structs are the stored format. Changing one needs a new format version and a migration.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from retinue_providers.messages import Message, ToolResult
+from retinue_providers.usage import Usage
+
+from ..limits import Limits
+from ..state import RuntimeState
+
+
+class Record(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Spawned(Record, frozen=True):
+    state: RuntimeState  # masked
+    name: str
+    metadata: Mapping[str, Any]
+    limits: Limits
+    instructions: str | None  # None for a function, which is stored once it has been called
+    tools: tuple[str, ...]
+    subagents: tuple[str, ...]
+    definition: str | None = None  # the Subagent that it was made from
+    call_id: str | None = None
+
+
+class StateSet(Record, frozen=True):
+    state: RuntimeState  # masked
+
+
+class LimitsSet(Record, frozen=True):
+    limits: Limits
+
+
+class Instructed(Record, frozen=True):
+    text: str
+
+
+class Spent(Record, frozen=True):
+    usage: Usage
+    by_descendant: bool = False
+
+
+class ChildJoined(Record, frozen=True):
+    runtime_id: str
+
+
+class ChildLeft(Record, frozen=True):
+    runtime_id: str
+
+
+class Imported(Record, frozen=True):
+    messages: tuple[Message, ...]
+
+
+class Appended(Record, frozen=True):
+    message: Message
+
+
+class ApprovalAsked(Record, frozen=True):
+    index: int  # of the call within the open step
+
+
+class CallStarted(Record, frozen=True):
+    index: int
+    arguments: Mapping[str, Any] | None = None  # if the approver edited them
+
+
+class CallFinished(Record, frozen=True):
+    index: int
+    result: ToolResult
+
+
+class Posted(Record, frozen=True):
+    """A message now waits in the inbox."""
+
+    message: Message
+
+
+class Delivered(Record, frozen=True):
+    """The inbox has moved into the history."""
+
+
+class Truncated(Record, frozen=True):
+    length: int
+
+
+class Summarised(Record, frozen=True):
+    count: int  # how many messages at the start were replaced
+    replacement: tuple[Message, ...]
+
+
+class TaskStarted(Record, frozen=True):
+    task_id: str
+    subagent: str
+    runtime_id: str
+    prompt: str
+    call_id: str
+    step: int  # of the parent, because servers reuse call ids from one step to the next
+    background: bool
+
+
+class TaskEnded(Record, frozen=True):
+    task_id: str
+    status: str
+    report: Message | None = None  # goes to the inbox in the same write, so it arrives just once
+
+
+AnyRecord = (
+    Spawned
+    | StateSet
+    | LimitsSet
+    | Instructed
+    | Spent
+    | ChildJoined
+    | ChildLeft
+    | Imported
+    | Appended
+    | ApprovalAsked
+    | CallStarted
+    | CallFinished
+    | Posted
+    | Delivered
+    | Truncated
+    | Summarised
+    | TaskStarted
+    | TaskEnded
+)

@@ -1,0 +1,76 @@
+"""One agent, as its records describe it."""
+
+from typing import Any
+
+from msgspec import to_builtins
+
+from ..actor import Actor
+from ..behaviour import behaviour_of
+from ..commons import Commons
+from ..errors import StoreError
+from ..subagents.delegation import delegation_of
+from . import records
+from .rekeying import same_place
+
+
+class Replay:
+    """Its actor has a masked state and no tools, and is in no team yet."""
+
+    def __init__(
+        self, commons: Commons, parent: Actor | None, journal: list[records.Record]
+    ) -> None:
+        spawned = journal[0] if journal else None
+        if not isinstance(spawned, records.Spawned):
+            raise StoreError("store.damaged", "The agent's first record is missing: delete it.")
+        self.spawned = spawned
+        self.moved = False  # whether it ever changed provider or base_url
+        self.children: dict[str, None] = {}
+        self.actor = Actor(
+            commons,
+            parent,
+            spawned.state,
+            spawned.name,
+            spawned.metadata,
+            behaviour_of(),
+            spawned.limits,
+        )
+        for record in journal:
+            self._apply(record)
+
+    def _apply(self, record: records.Record) -> None:
+        actor = self.actor
+        actor.history.apply(record)
+        match record:
+            case records.Spent():
+                actor.count(record)
+            case records.StateSet(state):
+                self.moved |= not same_place(state, actor.state)
+                actor.state = state
+            case records.LimitsSet(limits):
+                actor.limits = limits
+            case records.Instructed(text):
+                actor.system = text
+            case records.ChildJoined(id):
+                self.children[id] = None
+            case records.ChildLeft(id):
+                self.children.pop(id, None)
+            case records.TaskStarted() | records.TaskEnded():
+                delegation_of(actor).apply(record)
+
+
+async def export(commons: Commons, runtime_id: str) -> dict[str, Any]:
+    replay = Replay(commons, None, await commons.store.read(runtime_id))
+    actor = replay.actor
+    exported: dict[str, Any] = to_builtins(
+        {
+            "name": actor.name,
+            "metadata": actor.metadata,
+            "state": actor.state,
+            "instructions": replay.spawned.instructions or actor.system or "",
+            "history": list(actor.history.view()),
+            "usage": actor.usage,
+            "tree_usage": actor.tree_usage,
+            "children": list(replay.children),
+        }
+    )
+    return exported

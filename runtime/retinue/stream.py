@@ -1,0 +1,160 @@
+"""A turn seen as it happens."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import anyio
+
+from .errors import StateError
+from .events import Event, TextDelta
+from .reply import Reply
+from .tasks import Tasks
+
+if TYPE_CHECKING:
+    from .turn import Turn
+
+T = TypeVar("T")
+
+_UNREAD_LIMIT = 256
+
+
+class Feed:
+    """The events between a turn and its reader, handed over a batch at a time."""
+
+    __slots__ = ("_arrived", "_bounded", "_drained", "_tasks", "events", "finished", "reader")
+
+    def __init__(self, tasks: Tasks) -> None:
+        self._tasks = tasks
+        self.events: deque[Event] = deque()
+        self.finished = False
+        self.reader = anyio.get_current_task().id
+        self._bounded = True
+        self._arrived: anyio.Event | None = None
+        self._drained: anyio.Event | None = None
+
+    def extend(self, events: Iterable[Event]) -> None:
+        self.events.extend(events)
+        self._tasks.call(self._wake_reader)
+
+    def finish(self) -> None:
+        self.finished = True
+        self._wake_reader()
+
+    def unbind(self) -> None:
+        self._bounded = False
+        self._wake_writers()
+
+    @property
+    def full(self) -> bool:
+        return len(self.events) > _UNREAD_LIMIT and self._bounded
+
+    async def wait_for_room(self) -> None:
+        self._drained = self._drained or anyio.Event()
+        await self._drained.wait()
+
+    async def wait_for_events(self) -> None:
+        self._wake_writers()
+        self._arrived = self._arrived or anyio.Event()
+        await self._arrived.wait()
+
+    def _wake_reader(self) -> None:
+        if self._arrived is not None:
+            self._arrived.set()
+            self._arrived = None
+
+    def _wake_writers(self) -> None:
+        if self._drained is not None:
+            self._drained.set()
+            self._drained = None
+
+
+class TurnStream(Generic[T]):
+    """`async with agent.stream(...) as turn`. Iterate it for events, or `turn.text()` for text.
+
+    The turn runs in a task of the team's, so the block may sit inside an async generator.
+    """
+
+    def __init__(self, turn: "Turn") -> None:
+        self._turn = turn
+        self._feed: Feed | None = None
+        self._reply: Reply[T] | None = None
+        self._error: Exception | None = None
+        self._reported = False
+
+    async def __aenter__(self) -> Self:
+        if self._feed is not None:
+            raise StateError("stream.reused", "A stream runs once: call agent.stream() again.")
+        turn, tasks = self._turn, self._turn.actor.commons.tasks
+        turn.join()
+        turn.feed = self._feed = Feed(tasks)
+        tasks.launch(self._play)
+        return self
+
+    async def _play(self) -> None:
+        try:
+            self._reply = await self._turn.play()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._open_feed().finish()
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        feed = self._open_feed()
+        if not feed.finished:
+            self._turn.scope.cancel()
+            self._reported = True  # the caller chose to leave, and is owed no output
+            with anyio.CancelScope(shield=True):
+                while not feed.finished:
+                    await feed.wait_for_events()
+
+    def _open_feed(self) -> Feed:
+        if self._feed is None:
+            raise StateError("stream.unopened", "Use it as `async with agent.stream(...) as turn`.")
+        return self._feed
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        feed = self._feed or self._open_feed()
+        while not feed.events:
+            if feed.finished:
+                if self._error is not None and not self._reported:
+                    self._reported = True
+                    raise self._error
+                raise StopAsyncIteration
+            await feed.wait_for_events()
+        return feed.events.popleft()
+
+    def text(self) -> AsyncIterator[str]:
+        """This agent's own text, without its subagents'."""
+        return _Text(self, self._open_feed().events, self._turn.id)
+
+    @property
+    def reply(self) -> Reply[T]:
+        """The reply, once the turn has ended. Raises the turn's error if it failed."""
+        if self._error is not None:
+            raise self._error
+        if self._reply is None:
+            raise StateError("stream.unfinished", "The turn has not ended: iterate to its end.")
+        return self._reply
+
+
+class _Text:
+    # A class, as an async generator left half way would need closing.
+
+    def __init__(self, stream: TurnStream[Any], events: deque[Event], turn_id: str) -> None:
+        self._stream = stream
+        self._events = events
+        self._turn_id = turn_id
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        events = self._events
+        while True:
+            event = events.popleft() if events else await self._stream.__anext__()
+            if type(event) is TextDelta and event.turn_id == self._turn_id:
+                return event.text

@@ -1,0 +1,50 @@
+"""A kind of subagent that a model, or a program, can start."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from retinue_providers.route import Route
+
+from ..behaviour import InstructionsLike, ToolLike, behaviour_of, listed
+from ..errors import StateError
+from ..limits import Limits, check_limits
+from ..output import Output
+
+TIERS = ("flash", "haiku", "sonnet", "opus")
+
+
+@dataclass(frozen=True)
+class Subagent:
+    """`description` tells the delegating model when to use it.
+
+    `model` is a target, a Route, a tier's name (on the parent's provider), or None for the
+    parent's route. It gets only the tools listed, and an empty history unless `inherit_history`.
+    """
+
+    name: str
+    description: str
+    _: KW_ONLY
+    model: str | Route | None = None
+    instructions: InstructionsLike | None = None
+    tools: Sequence[ToolLike] = ()
+    subagents: Sequence["Subagent"] = ()
+    limits: Limits | None = None
+    output: Any = None
+    inherit_history: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(
+            isinstance(text, str) and text.strip() for text in (self.name, self.description)
+        ):
+            raise StateError("subagents.invalid", "Give a Subagent a name and a description.")
+        for field in ("tools", "subagents"):
+            object.__setattr__(self, field, listed(getattr(self, field), field))
+        # Fail here, and not later in the middle of a model's turn.
+        behaviour_of(self.instructions, self.tools, self.subagents)
+        if self.model not in (None, "inherit", *TIERS):
+            Route.of(self.model or "")
+        if self.limits is not None:
+            check_limits(self.limits)
+        if self.output is not None:
+            Output(self.output)

@@ -1,0 +1,164 @@
+"""The team: the owner of every agent, pool and task."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+import anyio
+
+from retinue_providers.prices import Price
+from retinue_providers.provider import Provider
+from retinue_providers.retry import Retry
+from retinue_providers.route import Route
+
+from .agent import Agent
+from .behaviour import listed
+from .commons import Commons, outside_the_block
+from .discovery import ProviderStatus, provider_statuses
+from .errors import StateError
+from .events import Event
+from .keys import KeySource, environment_keys
+from .registry import StateRegistry
+from .spawning import SpawnOptions, spawn
+from .store.journal import Store, StoredAgent
+from .store.replay import export
+from .store.restoring import RestoreOptions, restore
+from .subagents.definition import Subagent
+from .subscriptions import Subscription
+
+if TYPE_CHECKING:
+    import ssl
+
+_SUBSCRIBER_GRACE = 2.0
+
+
+class Retinue:
+    """`async with Retinue() as team`. Enter and leave it in one task; use it from any.
+
+    Args:
+        store: A SQLite file's path or a postgresql:// URL. With none, nothing is kept.
+        keys: Sources `fn(provider, state)`, asked in order for an agent that has no key.
+        retry: When to try again.
+        prices: Prices by "provider:model", "model" or "provider", over the bundled ones.
+        ssl_context: For every HTTPS connection.
+        providers: Stand-ins by provider name, such as a `retinue.testing.Script`.
+        max_concurrency: The most requests in flight to one endpoint.
+        max_threads: The most sync tools running at once.
+    """
+
+    def __init__(
+        self,
+        *,
+        store: str | os.PathLike[str] | None = None,
+        keys: Iterable[KeySource] | None = None,
+        retry: Retry | None = None,
+        prices: Mapping[str, Price] | None = None,
+        ssl_context: "ssl.SSLContext | None" = None,
+        providers: Mapping[str, Provider] | None = None,
+        max_concurrency: int | None = None,
+        max_threads: int = 64,
+    ) -> None:
+        sources = (environment_keys,) if keys is None else listed(keys, "keys")
+        if isinstance(keys, Mapping) or not all(map(callable, sources)):
+            raise StateError("keys.invalid", "Give keys as a list of fn(provider, state).")
+        if not isinstance(retry, Retry | None):
+            raise StateError("retry.invalid", "Give retry as Retry(attempts=...).")
+        for count in (max_threads, 1 if max_concurrency is None else max_concurrency):
+            if type(count) is not int or count < 1:
+                raise StateError(
+                    "concurrency.invalid", "max_concurrency and max_threads start at 1."
+                )
+        self._location = store
+        self._settings: dict[str, Any] = dict(
+            keys=sources,
+            retry=retry or Retry(),
+            prices=prices,
+            ssl_context=ssl_context,
+            providers=providers or {},
+            max_concurrency=max_concurrency,
+            max_threads=max_threads,
+        )
+        self._entered: Commons | None = None
+
+    async def __aenter__(self) -> Self:
+        if self._entered is not None and self._entered.open:
+            raise StateError("team.open", "This team is already open: enter it once.")
+        store = Store()
+        if self._location is not None:
+            from .store.locating import store_at
+
+            store = store_at(self._location)
+        commons = Commons(store=store, **self._settings)
+        await store.open()
+        await commons.tasks.open()
+        self._entered = commons
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        commons = self._commons
+        commons.open = False
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._shut_down(commons)
+        finally:
+            await commons.tasks.aclose()
+
+    @staticmethod
+    async def _shut_down(commons: Commons) -> None:
+        try:
+            for closed in [actor.begin_closing() for actor in commons.actors()]:
+                if not closed.is_set():
+                    await closed.wait()
+            await commons.tasks.settle(_SUBSCRIBER_GRACE)
+        finally:
+            try:
+                await commons.router.roster.aclose()
+                await commons.pools.aclose()
+            finally:
+                await commons.store.aclose()
+
+    @property
+    def _commons(self) -> Commons:
+        if self._entered is None or not self._entered.open:
+            raise outside_the_block()
+        return self._entered
+
+    @property
+    def agents(self) -> Mapping[str, Agent]:
+        """The live agents by id, subagents included."""
+        return MappingProxyType(self._entered.agents if self._entered else {})
+
+    @property
+    def registry(self) -> StateRegistry:
+        return (self._entered or self._commons).registry
+
+    def spawn(self, target: str | Route | Subagent, **options: Unpack[SpawnOptions]) -> Agent:
+        """A new agent on "provider", "provider:model" or a Route. Does no I/O."""
+        return spawn(self._commons, None, target, options).agent
+
+    def subscribe(self, fn: Callable[[Any], object], *types: type[Event]) -> Subscription:
+        """Hear every agent's events of these types, or of all. `fn` is sync or async."""
+        return self._commons.channel.subscribe(fn, types, tree=True)
+
+    async def providers(self) -> Sequence[ProviderStatus]:
+        return await provider_statuses(self._commons)
+
+    async def restore(self, runtime_id: str, **options: Unpack[RestoreOptions]) -> Agent:
+        """Bring back a stored agent and its children. Secrets and functions are given again."""
+        return (await restore(self._commons, runtime_id, options)).agent
+
+    async def flush(self) -> None:
+        """Wait until everything so far is in the store."""
+        await self._commons.store.flush()
+
+    async def stored(self) -> Sequence[StoredAgent]:
+        return await self._commons.store.agents()
+
+    async def export(self, runtime_id: str) -> dict[str, Any]:
+        """A stored agent's masked state, history and usage, as JSON values."""
+        return await export(self._commons, runtime_id)
+
+    async def delete(self, runtime_id: str) -> None:
+        """Delete a stored agent and its descendants. Close it first."""
+        await self._commons.store.delete(runtime_id)

@@ -1,0 +1,85 @@
+"""A scripted provider, for testing your own agents offline."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from retinue_providers.catalog import provider_names
+from retinue_providers.draft import Draft
+from retinue_providers.jsontext import encode
+from retinue_providers.link import Link
+from retinue_providers.messages import Message
+from retinue_providers.provider import Provider, Request
+from retinue_providers.usage import Usage
+
+from .callables import settled
+from .history import estimate_tokens
+from .team import Retinue
+
+__all__ = ["Call", "Script", "SeenRequest"]
+
+
+class Call(Struct, frozen=True):
+    """A step in which the model calls a tool."""
+
+    name: str
+    arguments: Mapping[str, Any] = {}
+
+
+class SeenRequest(Struct, frozen=True):
+    provider: str
+    model: str
+    params: Mapping[str, Any]
+    system: str
+    messages: Sequence[Message]
+    tools: Sequence[str]
+    output_schema: Mapping[str, Any] | None
+
+
+Step = str | Call | Sequence[str | Call] | Exception | Callable[[SeenRequest], Any]
+
+
+class Script(Provider):
+    """Answers each request with its next step, and records it in `requests`.
+
+    A step is text, a Call, a list of those, an exception to raise, or a function (sync or async)
+    from the SeenRequest to a step. `then` is the step for every request after the last.
+    """
+
+    def __init__(self, *steps: Step, then: Step | None = None) -> None:
+        self.requests: list[SeenRequest] = []
+        self._steps = list(steps)
+        self._then = then
+
+    def team(self, **options: Any) -> Retinue:
+        """A team in which this script stands in for every provider, so no key is needed."""
+        return Retinue(providers=dict.fromkeys(provider_names(), self), **options)
+
+    async def generate(self, request: Request, link: Link, draft: Draft) -> None:
+        route, tools = link.route, [tool.name for tool in request.tools]
+        seen = SeenRequest(
+            route.provider,
+            route.model,
+            route.params,
+            request.system,
+            request.messages,
+            tools,
+            request.output_schema,
+        )
+        self.requests.append(seen)
+        step: Any = self._steps.pop(0) if self._steps else self._then
+        if step is None:
+            raise AssertionError(f"The script has no step for request {len(self.requests)}.")
+        if callable(step):
+            step = await settled(step(seen))
+        if isinstance(step, Exception):
+            raise step
+        for item in [step] if isinstance(step, str | Call) else step:
+            if isinstance(item, Call):
+                draft.call(item.name, encode(item.arguments).decode())
+            else:
+                for word in re.findall(r"\S+\s*|\s+", item):
+                    draft.text(word)
+        draft.usage = Usage(estimate_tokens(request.messages), estimate_tokens([draft.message()]))

@@ -1,0 +1,1 @@
+"""Tools: their definitions, approval, and the running of one step's calls."""

@@ -1,0 +1,66 @@
+"""An agent's tools for a turn, including those behind connections of its own."""
+
+from collections.abc import Sequence
+from contextvars import Context
+
+import anyio
+
+from ..actor import Actor
+from ..behaviour import require_unique
+from ..errors import RetinueError, StateError
+from ..subagents.delegation import delegation_of
+from .definition import Tool, ToolSource
+from .results import describe
+
+
+class Connection:
+    """One task opens a source, keeps it for the agent's life, and closes it."""
+
+    def __init__(self, actor: Actor, source: ToolSource) -> None:
+        self.source = source
+        self.scope = anyio.CancelScope()
+        self._actor = actor
+        self._settled = anyio.Event()
+        self._tools: Sequence[Tool] | None = None
+        self._error: Exception | None = None
+        actor.connections += (self,)
+        actor.commons.tasks.launch(self._own, Context())
+
+    async def _own(self) -> None:
+        actor = self._actor
+        try:
+            with self.scope:
+                async with self.source.connect() as self._tools:
+                    self._settled.set()
+                    await anyio.sleep_forever()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._settled.set()
+            actor.connections = tuple(other for other in actor.connections if other is not self)
+            actor.finish_closing()
+
+    async def tools(self) -> Sequence[Tool]:
+        await self._settled.wait()
+        if self._tools is not None:
+            return self._tools
+        if isinstance(self._error, RetinueError):
+            raise self._error
+        cause = describe(self._error) if self._error else "it was closed"
+        raise StateError(
+            "tools.unavailable",
+            f"Cannot reach {self.source.name} ({cause}): fix it, then proceed().",
+        )
+
+
+async def toolbox(actor: Actor) -> dict[str, Tool]:
+    behaviour = actor.behaviour
+    tools = list(behaviour.tools)
+    if behaviour.subagents:
+        tools += delegation_of(actor).tools()
+    if behaviour.sources:
+        live = {id(connection.source): connection for connection in actor.connections}
+        for connection in [live.get(id(s)) or Connection(actor, s) for s in behaviour.sources]:
+            tools += await connection.tools()
+        require_unique([tool.name for tool in tools], "tools")
+    return {tool.name: tool for tool in tools}

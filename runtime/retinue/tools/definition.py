@@ -1,0 +1,108 @@
+"""What a tool is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from typing import Any, TypedDict, Unpack, overload
+from weakref import WeakValueDictionary
+
+from retinue_providers.messages import TOOL_NAME
+from retinue_providers.provider import ToolSpec
+
+from ..callables import is_async
+from ..errors import StateError
+from .signature import signature_of
+
+MAX_RESULT = 100_000
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    schema: Mapping[str, Any]
+    approval: bool | Callable[[Mapping[str, Any]], bool]
+    timeout: float | None
+    idempotent: bool
+    max_result: int
+
+
+class Tool:
+    """A function with its schema and options. Calling it calls the function."""
+
+    def __init__(self, fn: Callable[..., Any], options: ToolOptions) -> None:
+        if not callable(fn):
+            raise StateError("tools.invalid", f"A tool is a function, not a {type(fn).__name__}.")
+        if unknown := options.keys() - ToolOptions.__annotations__:
+            raise StateError("tools.invalid", f"tool() takes no {', '.join(sorted(unknown))}.")
+        inner = fn.func if isinstance(fn, partial) else fn
+        self.name: str = options.get("name") or getattr(inner, "__name__", type(inner).__name__)
+        if not TOOL_NAME.fullmatch(self.name):
+            raise StateError(
+                "tools.invalid",
+                f"{self.name!r} cannot name a tool: give tool(fn, name=...) up to 64 letters, "
+                "digits, underscores and hyphens.",
+            )
+        self.fn = fn
+        self.options = options
+        self.is_async = is_async(fn)
+        self.signature = signature_of(fn, options.get("schema"))
+        description = options.get("description", self.signature.description)
+        self.spec = ToolSpec(self.name, description, self.signature.schema)
+        for limit in (options.get("timeout"), options.get("max_result")):
+            if limit is not None and not (isinstance(limit, int | float) and limit > 0):
+                raise StateError(
+                    "tools.invalid", "Give timeout and max_result as positive numbers."
+                )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Tool":
+        """Lets `@tool` decorate a method."""
+        bind = getattr(self.fn, "__get__", None)
+        return (
+            self if instance is None or bind is None else Tool(bind(instance, owner), self.options)
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tool, (self.fn, self.options)
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+
+class ToolSource(ABC):
+    """Tools that need a connection, such as an MCP server's. Each agent makes its own."""
+
+    name: str
+
+    @abstractmethod
+    def connect(self) -> AbstractAsyncContextManager[Sequence[Tool]]:
+        """Entered before the agent's first request and left when it closes, by one task."""
+
+
+# Agents given the same plain function share one Tool, which keeps the id from being reused.
+_plain: WeakValueDictionary[int, Tool] = WeakValueDictionary()
+
+
+@overload
+def tool(fn: Callable[..., Any], **options: Unpack[ToolOptions]) -> Tool: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(
+    fn: Callable[..., Any] | None = None, **options: Unpack[ToolOptions]
+) -> Tool | Callable[[Callable[..., Any]], Tool]:
+    """Give a function options; a plain function is a tool without this. Also a decorator.
+
+    `approval` is True, or a predicate on the validated arguments. `idempotent` lets a call that
+    a crash interrupted run again. `max_result` is in characters. With `schema`, the arguments
+    reach the function unchecked.
+    """
+    if fn is None:
+        return lambda function: tool(function, **options)
+    if isinstance(fn, Tool):
+        return Tool(fn.fn, fn.options | options) if options else fn
+    if options:
+        return Tool(fn, options)
+    return _plain.get(id(fn)) or _plain.setdefault(id(fn), Tool(fn, {}))

@@ -1,0 +1,173 @@
+"""Runs one step's calls in parallel. Each gets exactly one result, however it ends."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import anyio.lowlevel
+from msgspec.structs import replace
+
+from retinue_providers.jsontext import encode
+from retinue_providers.link import secrets_of
+from retinue_providers.messages import Outcome, ToolCall, ToolResult
+from retinue_providers.secrecy import hide, unmistakable
+
+from ..callables import call_unblocking
+from ..errors import StoreError
+from ..events import ApprovalRequested, Event, ToolCalled, ToolReturned
+from ..history import Step
+from ..store.records import ApprovalAsked, CallFinished, CallStarted
+from ..turn_queue import CALL, Call
+from ..typed_json import to_builtins
+from .approval import ApprovalRequest, Deny, decide
+from .definition import MAX_RESULT, Tool
+from .results import clip, describe, render
+from .signature import ToolContext
+
+if TYPE_CHECKING:
+    from ..turn import Turn
+
+
+def call_event(turn: "Turn", part: ToolCall | ToolResult) -> Event:
+    stamp = turn.actor.stamp()
+    if isinstance(part, ToolCall):
+        return ToolCalled(*stamp, turn.id, part.id, part.name, part.arguments)
+    return ToolReturned(*stamp, turn.id, part.call_id, part.name, part.text, part.outcome)
+
+
+async def run_calls(turn: "Turn") -> tuple[list[ToolCall], list[ToolResult]]:
+    step = turn.actor.history.step
+    assert step is not None
+    runs = [_Run(turn, step, index) for index in step.unanswered()]
+    turn.actor.emit(*[call_event(turn, run.call) for run in runs])
+    try:
+        async with anyio.create_task_group() as group:
+            for run in runs:
+                group.create_task(run.run(), name="retinue tool")
+    finally:
+        for run in runs:
+            if run.index not in step.results:
+                run.finish(step.result(run.index))
+    for run in runs:
+        if run.store_error is not None:
+            raise run.store_error
+    return step.calls, [step.result(index) for index in range(len(step.calls))]
+
+
+class _Run:
+    def __init__(self, turn: "Turn", step: Step, index: int) -> None:
+        self.index = index
+        self.call = step.calls[index]
+        self.store_error: StoreError | None = None
+        self._turn = turn
+        self._step = step
+        self._tool = turn.tools.get(self.call.name)
+
+    async def run(self) -> None:
+        CALL.set(frame := Call(self._turn, self.call.id))
+        try:
+            result = await self._attempt()
+        except _NotSaved as error:
+            self.store_error = error.cause
+            result = ToolResult.unfinished(self.call, started=False)
+        except BaseException as error:
+            # SystemExit, or a CancelledError of the tool's own making, is one more failure.
+            cancelled = not isinstance(error, Exception) and anyio.current_effective_deadline() < 0
+            if cancelled or isinstance(error, KeyboardInterrupt | GeneratorExit):
+                raise
+            result = self._result(describe(error), "error")
+        finally:
+            frame.running = False
+        self.finish(result)
+
+    def finish(self, result: ToolResult) -> None:
+        turn, actor = self._turn, self._turn.actor
+        secrets = [secret for route in turn.errand.routes() for secret in secrets_of(route)]
+        secrets += turn.errand.draft.link.secrets if turn.errand.draft else ()
+        limit = self._tool.options.get("max_result", MAX_RESULT) if self._tool else MAX_RESULT
+        if (text := clip(hide(result.text, unmistakable(secrets)), limit)) is not result.text:
+            result = replace(result, text=text)
+        actor.record(CallFinished(self.index, result))
+        actor.emit(call_event(turn, result))
+
+    def _result(self, text: str, outcome: Outcome) -> ToolResult:
+        return ToolResult(self.call.id, self.call.name, text, outcome)
+
+    async def _attempt(self) -> ToolResult:
+        call, tool = self.call, self._tool
+        rerun = self.index in self._step.started  # which only a crash leaves behind
+        if rerun and not (tool and tool.options.get("idempotent")):
+            return ToolResult.unfinished(call, started=True)
+        if tool is None:
+            names = ", ".join(self._turn.tools) or "none"
+            return self._result(f"There is no tool named {call.name!r}. Tools: {names}.", "error")
+        if call.unparsed is not None:
+            problem = f"The arguments are not a complete JSON object: {clip(call.unparsed, 400)}"
+            return self._result(f"{problem}\nThe tool did not run. Call it again.", "error")
+        edited = self._step.started.get(self.index)
+        try:
+            arguments = tool.signature.validate(call.arguments if edited is None else edited)
+            if not rerun and _needs_approval(tool, arguments):
+                if isinstance(verdict := await self._approval(), Deny):
+                    return self._result(f"The call was denied: {verdict.reason}", "denied")
+                if (edited := verdict) is not None:
+                    arguments = tool.signature.validate(edited)
+        except ValueError as error:
+            return self._result(f"Invalid arguments: {error}. The tool did not run.", "error")
+        result = await self._execute(tool, arguments, edited)
+        if edited is None:
+            return result
+        notice = f"[The approver changed the arguments to {encode(edited).decode()}]"
+        return replace(result, text=f"{notice}\n{result.text}")
+
+    async def _approval(self) -> Deny | Mapping[str, Any] | None:
+        """A denial, or else the edited arguments, if any."""
+        actor, call = self._turn.actor, self.call
+        await self._save(ApprovalAsked(self.index))
+        actor.emit(
+            ApprovalRequested(*actor.stamp(), self._turn.id, call.id, call.name, call.arguments)
+        )
+        verdict = await decide(
+            actor, ApprovalRequest(actor.agent, call.id, call.name, call.arguments)
+        )
+        return verdict if isinstance(verdict, Deny) else to_builtins(verdict.arguments)
+
+    async def _execute(
+        self, tool: Tool, arguments: dict[str, Any], edited: Mapping[str, Any] | None
+    ) -> ToolResult:
+        actor, timeout = self._turn.actor, tool.options.get("timeout")
+        if tool.signature.context is not None:
+            context = ToolContext(actor.agent, actor.behaviour.deps, self.call.id)
+            arguments[tool.signature.context] = context
+        async with nullcontext() if tool.is_async else actor.commons.tool_slots:
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            # Save first: after a crash, a call that may have run must never look unstarted.
+            await self._save(CallStarted(self.index, edited))
+            with nullcontext() if timeout is None else anyio.move_on_after(timeout):
+                value = await call_unblocking(partial(tool.fn, **arguments), actor.commons.threads)
+                text, media = render(value)
+                return ToolResult(self.call.id, self.call.name, text, "ok", media)
+        return self._result(
+            f"The call timed out after {timeout:g} s; its effect is unknown.", "interrupted"
+        )
+
+    async def _save(self, record: ApprovalAsked | CallStarted) -> None:
+        self._turn.actor.record(record)
+        try:
+            await self._turn.actor.journal.flush()
+        except StoreError as error:
+            raise _NotSaved(error) from None
+
+
+class _NotSaved(Exception):
+    """Tells this agent's own store failure from one that a tool raises."""
+
+    def __init__(self, cause: StoreError) -> None:
+        self.cause = cause
+
+
+def _needs_approval(tool: Tool, arguments: Mapping[str, Any]) -> bool:
+    approval = tool.options.get("approval", False)
+    return bool(approval(arguments) if callable(approval) else approval)

@@ -1,0 +1,108 @@
+"""One turn at a time for each agent, in arrival order, with deadlocks refused."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING
+
+import anyio
+
+from retinue_providers.route import Route
+
+from .errors import StateError
+
+if TYPE_CHECKING:
+    from .actor import Actor
+    from .stream import Feed
+
+
+class Call:
+    """A tool call in progress. Whatever it asks of an agent, its own turn is waiting for."""
+
+    __slots__ = ("id", "running", "ticket")
+
+    def __init__(self, ticket: "Ticket", id: str) -> None:
+        self.ticket = ticket
+        self.id = id
+        self.running = True
+
+
+CALL: ContextVar[Call | None] = ContextVar("retinue_call", default=None)
+
+
+def current_call() -> Call | None:
+    # A task that a tool started keeps the variable after the tool has returned.
+    call = CALL.get()
+    return call if call is not None and call.running else None
+
+
+class Ticket:
+    """A place in an agent's queue, for a turn or an edit of the history."""
+
+    def __init__(self, actor: "Actor", override: str | Route | None = None) -> None:
+        self.actor = actor
+        self.override = override
+        self.scope = anyio.CancelScope()
+        self.feed: Feed | None = None
+        self.caller: Ticket | None = None
+        self.awaited: list[Ticket] = []
+        self._called: anyio.Event | None = None
+
+    def join(self, *, detached: bool = False) -> None:
+        """Take a place. `detached` means that the calling tool will not wait for this."""
+        actor = self.actor
+        actor.commons.require_loop()
+        actor.require_open()
+        if not detached and (call := current_call()):
+            refuse_deadlock(call.ticket, actor)
+            self.caller = call.ticket
+            call.ticket.awaited.append(self)
+        if actor.queue:
+            self._called = anyio.Event()
+            release_readers(actor)
+        actor.queue.append(self)
+
+    async def wait(self) -> None:
+        if self._called is not None:
+            await self._called.wait()
+        self.actor.require_open()
+
+    def leave(self) -> None:
+        queue = self.actor.queue
+        queue.remove(self)
+        if self.caller is not None:
+            self.caller.awaited.remove(self)
+            self.caller = None
+        if queue and queue[0]._called is not None:
+            queue[0]._called.set()
+        self.actor.finish_closing()
+
+
+def waits_for(actor: "Actor", ticket: Ticket) -> bool:
+    """Whether the agent cannot be free before `ticket` has ended."""
+    pending, seen = actor.queue[:1], set()
+    while pending:
+        if (running := pending.pop()) is ticket:
+            return True
+        if running not in seen:
+            seen.add(running)
+            pending += [head for other in running.awaited for head in other.actor.queue[:1]]
+    return False
+
+
+def refuse_deadlock(ticket: Ticket, actor: "Actor") -> None:
+    if waits_for(actor, ticket):
+        raise StateError(
+            "turn.deadlock",
+            f"{actor.name} is waiting for this tool, so the tool cannot wait for it. "
+            "Use steer() to leave it a message, or spawn a subagent.",
+        )
+
+
+def release_readers(actor: "Actor") -> None:
+    """A reader that queues behind its own stream stops reading, so that stream must not wait."""
+    task = anyio.get_current_task().id
+    for ticket in actor.queue:
+        chain: Ticket | None = ticket
+        while chain is not None:
+            if chain.feed is not None and chain.feed.reader == task:
+                chain.feed.unbind()
+            chain = chain.caller

@@ -1,0 +1,78 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from retinue import Retinue, Retry
+from support.vendors import WIRES, VendorServer
+
+_VENDOR_VARIABLE = re.compile(
+    r"(ANTHROPIC|OPENAI|AZURE_OPENAI|GEMINI|GOOGLE|GROQ|DEEPSEEK|MISTRAL|OPENROUTER|OLLAMA|VLLM"
+    r"|CLAUDE|CODEX|COPILOT|GITHUB|GH|OTEL)_.*|AI_PROVIDER"
+)
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+
+# At import, so that session fixtures and subprocesses cannot spend a real key either.
+for name in list(os.environ):
+    if _VENDOR_VARIABLE.fullmatch(name) or name.lower() in _PROXY_VARIABLES:
+        del os.environ[name]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"A skip fails in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=WIRES)
+def wire(request):
+    return request.param
+
+
+@pytest.fixture
+def server():
+    with VendorServer() as server:
+        yield server
+    assert server.refused == []
+
+
+@pytest.fixture
+async def team():
+    async with Retinue(retry=Retry(base_delay=0.001, max_delay=1)) as team:
+        yield team
+
+
+@pytest.fixture
+def spawn(team, server):
+    """Spawns an agent that talks to `server`: `spawn("gemini", tools=[...])`."""
+
+    def spawn(target="openai-chat", **options):
+        route = {"base_url": server.url(target.partition(":")[0]), "api_key": "test-key"}
+        return team.spawn(target, **{**route, **options})
+
+    return spawn
+
+
+@pytest.fixture
+def events(team):
+    """Every event of `team`."""
+    heard = []
+    team.subscribe(heard.append)
+    return heard
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    folder = os.environ.get("RETINUE_RECORDINGS")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("RETINUE_RECORDINGS does not name a folder of recorded responses")
+    return Path(folder)
