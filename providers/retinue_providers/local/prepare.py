@@ -36,7 +36,7 @@ def _fetch(name: str, file: str, revision: str | None = None) -> Path:
         return Path(hf_hub_download(name, file, revision=revision, local_files_only=True))
     except LocalEntryNotFoundError:
         pass
-    # The hub's own bar hides when stderr is not a terminal, and minutes of silence look like a hang.
+    # The hub's own bar hides when stderr is not a terminal, and silence looks like a hang.
     bar = None if constants.HF_HUB_DISABLE_PROGRESS_BARS or file.endswith(".json") else tqdm
     return Path(hf_hub_download(name, file, revision=revision, tqdm_class=bar))
 
