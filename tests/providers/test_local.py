@@ -8,9 +8,8 @@ import pytest
 
 pytest.importorskip("ctranslate2", reason='needs the extra: pip install ".[local]"')
 
-from retinue.events import TextDelta
-
 from retinue import Image, LimitError, Limits, ProviderError, Retinue
+from retinue.events import TextDelta
 from retinue_providers.local.prompt import render
 from retinue_providers.messages import Message, Text, ToolCall, ToolResult
 from retinue_providers.provider import Request
