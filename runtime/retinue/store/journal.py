@@ -19,6 +19,8 @@ class StoredAgent(Struct, frozen=True):
 class Journal:
     """One agent's records. Writes of all agents become durable in the order they were queued."""
 
+    __slots__ = ()
+
     def write(self, record: Record) -> None:
         """Queue a record. Never blocks or raises, and is safe from any thread."""
 

@@ -1,6 +1,7 @@
 """Rebuilds a tree of agents from its journals. It happens whole or not at all."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypedDict
 
 from msgspec.structs import replace
@@ -115,6 +116,8 @@ async def restore(commons: Commons, runtime_id: str, options: Mapping[str, Any])
         raise StateError(
             "update.unsupported", f"restore takes no {', '.join(unknown)}: the stored state wins."
         )
+    if not isinstance(runtime_id, str):
+        raise StateError("runtimeId.missing", "Give restore an agent's id, as a string.")
     _require_absent(commons, runtime_id)
     restoration = _Restoration(commons, options)
     try:
@@ -122,9 +125,12 @@ async def restore(commons: Commons, runtime_id: str, options: Mapping[str, Any])
         commons.require_loop()
         for replay in restoration.replays:
             _require_absent(commons, replay.actor.state.runtime_id)
-    except BaseException:
+    except BaseException as error:
         for journal in restoration.journals:
             journal.release()
+        if isinstance(error, Exception) and restoration.journals:
+            with suppress(StoreError):  # so that another team can have it at once
+                await restoration.journals[-1].flush()
         raise
     for replay in restoration.replays:
         enlist(replay.actor)

@@ -1,0 +1,172 @@
+"""PostgreSQL, over one connection that also holds the team's advisory lock."""
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
+
+from retinue_providers.secrecy import MASK
+
+from ..errors import StoreError
+from .codec import FORMAT_VERSION, check_version
+from .database import TABLES, Database, Row, T, new_token
+
+_SETUP_LOCK = (int.from_bytes(b"RTNU"), 0)
+_TRIES_AFTER_A_RACE = 5
+_GRACE_SECONDS = 0.25  # a killed owner's server process takes a moment to notice
+
+# Both ends give up on a silent peer after about ten seconds. The URL can override the client's.
+_CLIENT = {
+    "application_name": "retinue",
+    "connect_timeout": 5,
+    "keepalives_idle": 4,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 10_000,
+}
+_SESSION = """
+    SET tcp_keepalives_idle = 4;
+    SET tcp_keepalives_interval = 2;
+    SET tcp_keepalives_count = 3;
+    SET tcp_user_timeout = '10s';
+    SET lock_timeout = '15s';
+    SET idle_in_transaction_session_timeout = '30s';
+    SET default_transaction_isolation = 'read committed';
+    SELECT set_config(name, '0', false) FROM pg_settings WHERE name = 'idle_session_timeout';
+    SELECT set_config('synchronous_commit', 'on', false)
+        WHERE current_setting('synchronous_commit') = 'off';
+"""
+
+
+class Postgres(Database):
+    def __init__(self, url: str) -> None:
+        self.owner = new_token()
+        self._settings = _settings_of(url)
+        try:
+            self._connection = self._connect()
+        except psycopg.Error as error:
+            raise self._failure(error) from None
+        try:
+            self.transact(self._move_in)
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        connection = psycopg.connect(autocommit=True, **self._settings)
+        try:
+            connection.execute(_SESSION)
+            # After a lost connection this waits for the old session, and so for its last commit.
+            connection.execute("SELECT pg_advisory_lock(%s)", [self.owner])
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _move_in(self) -> None:
+        [(encoding,)] = self.execute("SELECT current_setting('server_encoding')")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise StoreError(
+                "store.location", f"The database's encoding is {encoding}: create one with UTF8."
+            )
+        self.execute("SELECT pg_advisory_xact_lock(?, ?)", *_SETUP_LOCK)
+        [present] = self.execute(
+            "SELECT to_regclass('retinue_format')::text, to_regclass('retinue_agents')::text, "
+            "to_regclass('retinue_records')::text"
+        )
+        if not any(present):
+            for table in (*TABLES, "CREATE TABLE retinue_format (version INTEGER NOT NULL)"):
+                self.execute(table.format(bytes="BYTEA"))
+            self.execute("INSERT INTO retinue_format VALUES (?)", FORMAT_VERSION)
+            return
+        sql = "SELECT to_jsonb(f) -> 'version' FROM retinue_format f"
+        versions = [version for (version,) in self.execute(sql) if version] if present[0] else []
+        for version in versions:
+            check_version(version, "The database")
+        if not versions or not all(present):
+            raise StoreError(
+                "store.foreign",
+                "The database has tables named retinue_* that are not a retinue store: use another "
+                "database, or another schema with ?options=-csearch_path%3DNAME in the URL.",
+            )
+
+    def transact(self, work: Callable[[], T], *, writing: bool = True) -> T:
+        races, reconnected = 0, False
+        while True:
+            try:
+                if self._connection.closed:
+                    reconnected = True
+                    self._connection = self._connect()
+                with self._connection.transaction():
+                    if not writing:
+                        self.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+                    return work()
+            except (errors.UniqueViolation, errors.DeadlockDetected) as error:
+                if (races := races + 1) == _TRIES_AFTER_A_RACE:
+                    raise self._failure(error) from None
+            except psycopg.Error as error:
+                if reconnected or not self._connection.closed:
+                    raise self._failure(error) from None
+
+    def execute(self, sql: str, *values: object) -> Sequence[Row]:
+        # Not prepared: a plan made while the tables were small would go on scanning them whole.
+        cursor = self._connection.execute(
+            sql.replace("?", "%b").encode(), values, binary=True, prepare=False
+        )
+        return cursor.fetchall() if cursor.description else []
+
+    def execute_on_rows(self, sql: str, types: Sequence[str], rows: Sequence[Row]) -> None:
+        if rows:
+            arrays = ", ".join(f"?::{kind}[]" for kind in types)
+            names = ", ".join(f"column{number + 1}" for number in range(len(types)))
+            query = sql.format(rows=f"SELECT * FROM unnest({arrays}) AS given({names})")
+            self.execute(query, *map(list, zip(*rows, strict=True)))
+
+    def lock_agents(self, runtime_ids: Sequence[str]) -> Sequence[Row]:
+        return self.execute(
+            "SELECT runtime_id, owner, claim, length FROM retinue_agents "
+            "WHERE runtime_id = ANY(?::text[]) ORDER BY runtime_id FOR UPDATE",
+            list(runtime_ids),
+        )
+
+    def is_alive(self, owner: int) -> bool:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not self.execute("SELECT pg_try_advisory_xact_lock_shared(?::bigint)", owner)[0][0]:
+            if time.monotonic() > deadline:
+                return True
+            time.sleep(0.02)
+        return False
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _failure(self, error: psycopg.Error) -> StoreError:
+        cause = error.diag.message_primary or str(error)
+        for name in ("password", "sslpassword"):
+            if secret := self._settings.get(name):
+                cause = cause.replace(secret, MASK)
+        code, remedy = "store.unavailable", "check the server, the URL and the user's rights"
+        if isinstance(error, errors.DiskFull):
+            code, remedy = "store.full", "free some disk space on the server"
+        elif isinstance(error, errors.DataCorrupted | errors.IndexCorrupted):
+            code, remedy = "store.damaged", "recover it from a backup"
+        cause = " ".join(cause.split())
+        return StoreError(code, f"Cannot use the PostgreSQL store ({cause}): {remedy}.")
+
+
+def _settings_of(url: str) -> dict[str, Any]:
+    # After a stray @ or /, part of the password would be read as a host, and quoted in errors.
+    if not re.search(r"[@/].*@", url.partition("://")[2], re.DOTALL):
+        try:
+            return {**_CLIENT, **conninfo_to_dict(url), "client_encoding": "UTF8"}
+        except (psycopg.Error, UnicodeError):
+            pass  # its text quotes the URL
+    raise StoreError(
+        "store.location",
+        "The PostgreSQL URL is malformed: write postgresql://user:password@host:port/database, "
+        "with any @, / or % inside a part as %40, %2F or %25.",
+    )
