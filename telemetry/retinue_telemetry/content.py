@@ -1,0 +1,34 @@
+"""The one list of what counts as content: whatever a user, a model or a tool said."""
+
+from msgspec.structs import replace
+
+from retinue.events import (
+    ApiError,
+    ApprovalRequested,
+    Event,
+    TextDelta,
+    TextWithdrawn,
+    ThinkingDelta,
+    ToolCalled,
+    ToolReturned,
+    TurnFinished,
+    TurnStarted,
+)
+
+DELTAS = (TextDelta, ThinkingDelta)
+
+_NO_SERVER_TEXT = ("connection", "timeout", "cancelled")
+
+
+def without_content(event: Event) -> Event:
+    match event:
+        case TurnStarted():
+            return replace(event, prompt="")
+        case TextDelta() | ThinkingDelta() | TextWithdrawn() | ToolReturned() | TurnFinished():
+            return replace(event, text="")
+        case ToolCalled() | ApprovalRequested():
+            return replace(event, arguments={})
+        case ApiError() if event.status is not None or event.kind not in _NO_SERVER_TEXT:
+            # A server's complaint often quotes the request or the answer.
+            return replace(event, message="")
+    return event

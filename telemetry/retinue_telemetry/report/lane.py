@@ -1,0 +1,174 @@
+"""One agent's events, paired into bars and marks."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+
+from retinue import RuntimeState, Usage, events
+
+from ..wording import describe, dollars
+
+TEXT_LENGTH = 20_000
+
+
+@dataclass(slots=True)
+class Item:
+    """A bar, or with no end a mark. `facts` and `texts` are what a click shows."""
+
+    kind: str
+    label: str
+    start: float
+    end: float | None = None
+    status: str = "ok"  # or "error", "cancelled" or "unfinished"
+    facts: dict[str, str] = field(default_factory=dict)
+    texts: dict[str, list[str]] = field(default_factory=dict)
+
+    def say(self, heading: str, text: str) -> None:
+        if text:
+            self.texts.setdefault(heading, []).append(text)
+
+
+def shown(value: Any, indent: int | None = None) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(msgspec.to_builtins(value), ensure_ascii=False, indent=indent)
+
+
+def usage_facts(usage: Usage) -> dict[str, str]:
+    counts = {
+        "Input tokens": usage.input_tokens,
+        "Read from cache": usage.cache_read_tokens,
+        "Written to cache": usage.cache_write_tokens,
+        "Output tokens": usage.output_tokens,
+        "Reasoning tokens": usage.reasoning_tokens,
+    }
+    facts = {name: f"{count:,}" for name, count in counts.items() if count}
+    return facts | {"Cost": dollars(usage).removeprefix("cost ")} if facts else {}
+
+
+class Lane:
+    def __init__(self, first: events.Event) -> None:
+        self.id = self.name = first.runtime_id
+        self.parent_id = first.parent_id
+        self.session_id = first.session_id
+        self.start = self.end = first.time
+        self.state: RuntimeState | None = None
+        self.metadata: Mapping[str, Any] = {}
+        self.models: dict[str, None] = {}
+        self.items: list[Item] = []
+        self._open: dict[tuple[str, str | None], Item] = {}
+        self._answering: Item | None = None
+
+    def add(self, event: events.Event) -> None:
+        if isinstance(event, events.AgentSpawned):
+            self.abandon(self.end)  # restored after a crash
+            self.name, self.metadata = event.name, event.metadata
+        if isinstance(event, events.AgentSpawned | events.StateChanged):
+            self.state = event.snapshot
+        self.start, self.end = min(self.start, event.time), max(self.end, event.time)
+        self._add_turn(event)
+        self._add_request(event)
+        self._add_call(event)
+        self._add_mark(event)
+
+    def abandon(self, time: float) -> None:
+        """End the bars whose end is not in the log."""
+        for item in self._open.values():
+            item.end, self.end = max(time, item.start), max(time, self.end)
+        self._open.clear()
+
+    def _begin(self, kind: str, id: str | None, label: str, time: float) -> Item:
+        item = self._open[kind, id] = Item(kind, label, time, time, "unfinished")
+        self.items.append(item)
+        return item
+
+    def _finish(self, kind: str, id: str | None, label: str, time: float, status: str) -> Item:
+        if (kind, id) not in self._open:
+            self._begin(kind, id, label, self.start).facts["Start"] = "before the log began"
+        item = self._open.pop((kind, id))
+        item.end, item.status = max(time, item.start), status
+        return item
+
+    def _add_turn(self, event: events.Event) -> None:
+        if isinstance(event, events.TurnStarted):
+            self._begin("turn", event.turn_id, "Turn", event.time).say("Prompt", event.prompt)
+        elif isinstance(event, events.TurnFinished):
+            status = event.stop_reason if event.stop_reason in ("error", "cancelled") else "ok"
+            item = self._finish("turn", event.turn_id, "Turn", event.time, status)
+            item.facts |= {"Ended with": event.error or event.stop_reason}
+            item.facts |= usage_facts(event.usage)
+            item.say("Answer", event.text)
+
+    def _add_request(self, event: events.Event) -> None:
+        match event:
+            case events.TextDelta() | events.ThinkingDelta() if item := self._answering:
+                if not item.texts:
+                    item.facts["First token after"] = f"{(event.time - item.start) * 1e3:,.0f} ms"
+                item.say("Text" if isinstance(event, events.TextDelta) else "Thinking", event.text)
+            case events.ApiRequest():
+                item = self._begin("request", event.request_id, event.model, event.time)
+                item.facts |= {"Provider": event.provider, "Purpose": event.purpose}
+                self.models[event.model] = None
+                if event.purpose == "answer":
+                    self._answering = item
+            case events.ApiResponse():
+                item = self._end_request(event, "ok")
+                item.facts["Ended with"] = event.stop_reason
+            case events.ApiError():
+                item = self._end_request(
+                    event, event.kind if event.kind == "cancelled" else "error"
+                )
+                item.facts["Error"] = event.kind
+                if event.status is not None:
+                    item.facts["HTTP status"] = str(event.status)
+                item.say("Message", event.message)
+
+    def _end_request(self, event: events.ApiResponse | events.ApiError, status: str) -> Item:
+        item = self._finish("request", event.request_id, event.model, event.time, status)
+        item.facts |= {"Provider": event.provider, **usage_facts(event.usage)}
+        self.models[event.model] = None
+        return item
+
+    def _add_call(self, event: events.Event) -> None:
+        match event:
+            case events.ToolCalled():
+                item = self._begin("tool", event.call_id, event.name, event.time)
+                item.facts["Call"] = event.call_id
+                item.say("Arguments", shown(event.arguments, 2) if event.arguments else "")
+            case events.ToolReturned():
+                status = "error" if event.is_error else "ok"
+                item = self._finish("tool", event.call_id, event.name, event.time, status)
+                item.facts["Outcome"] = event.outcome
+                item.say("Result", event.text)
+
+    def _add_mark(self, event: events.Event) -> None:
+        match event:
+            case events.Retrying():
+                item = Item("retry", f"Retry {event.model}", event.time, event.time + event.delay)
+                item.facts = {"Cause": event.kind, "Next try": str(event.attempt)}
+            case events.FellBack():
+                item = Item("fallback", f"Fallback to {event.to_model}", event.time)
+                item.facts = {
+                    "From": f"{event.provider}:{event.model}",
+                    "To": f"{event.to_provider}:{event.to_model}",
+                    "Cause": event.reason,
+                }
+            case events.StateChanged():
+                item = Item("state", f"State version {event.snapshot.version}", event.time)
+                for name, change in event.changes.items():
+                    item.facts[name] = f"{shown(change.old)} → {shown(change.new)}"
+            case (
+                events.ApprovalRequested()
+                | events.Compacted()
+                | events.LoopDetected()
+                | events.TextWithdrawn()
+                | events.EventsDropped()
+            ):
+                words = describe(event).partition(": ")[0]
+                item = Item("note", words[0].upper() + words[1:], event.time)
+            case _:
+                return
+        self.items.append(item)
