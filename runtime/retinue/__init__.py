@@ -26,6 +26,7 @@ from .reply import Reply
 from .state import RuntimeState
 from .stream import TurnStream
 from .subagents.definition import Subagent
+from .subagents.files import load_subagents
 from .subscriptions import Subscription
 from .team import Retinue
 from .tools.approval import ApprovalRequest, Approve, Deny
@@ -65,5 +66,6 @@ __all__ = [
     "Usage",
     "environment_keys",
     "export_history",
+    "load_subagents",
     "tool",
 ]

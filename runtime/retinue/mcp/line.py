@@ -1,0 +1,84 @@
+"""A line to a server that outlasts the server's deaths, by opening one session after another."""
+
+from contextvars import Context
+from typing import Any
+
+from anyio.abc import TaskGroup
+from mcp import ConnectionClosedError, SessionNotFoundError, types
+
+from ..errors import StateError
+from .redaction import Redactor
+from .results import Piece, pieces_of
+from .server import McpServer
+from .session import Session
+
+
+class McpError(Exception):
+    """A failed call, which the model reads as a tool error."""
+
+
+class Line:
+    def __init__(self, server: McpServer, group: TaskGroup) -> None:
+        self._server = server
+        self._group = group
+        self._redactor = Redactor(server)
+        self._session: Session | None = None
+        self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._group.cancel_scope.cancel()
+
+    async def _settled_session(self) -> Session:
+        if self._session is None or self._session.retired:
+            self._session = Session(self._server, self._redactor)
+            self._group.create_task(self._session.run(), name="retinue mcp", context=Context())
+        session = self._session
+        await session.settled.wait()
+        return session
+
+    async def listing(self) -> list[types.Tool]:
+        session = await self._settled_session()
+        if session.client is None:
+            raise StateError(
+                "tools.unavailable",
+                f"Cannot reach the MCP server {self._server.name!r} ({session.failure}): "
+                "fix it, then proceed().",
+            )
+        return session.listing
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> list[Piece] | str:
+        """Sends the call once. Only the model can know whether it is safe to send again."""
+        result = await self._send(name, arguments)
+        pieces = pieces_of(result)
+        text = "\n".join(piece for piece in pieces if isinstance(piece, str))
+        if result.is_error:
+            raise McpError(self._redactor.error(text) or "The tool failed, and gave no reason.")
+        text = self._redactor.result(text)
+        media = [piece for piece in pieces if not isinstance(piece, str)]
+        return [text, *media] if media else text
+
+    async def _send(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        server = f"the MCP server {self._server.name!r}"
+        if self._closed:
+            raise McpError(f"The connection to {server} is closed. The call did not run.")
+        session = await self._settled_session()
+        if session.client is None:
+            raise McpError(f"Cannot reach {server} ({session.failure}). The call did not run.")
+        session.trim_log()
+        session.calls += 1
+        try:
+            return await session.client.call_tool(name, arguments)
+        except (ConnectionClosedError, SessionNotFoundError) as error:
+            session.retired = True
+            problem = (
+                f"The connection to {server} was lost ({session.explain(error)}), so this call's "
+                "effect is unknown. The next call reconnects; the server may have lost its state."
+            )
+        except Exception as error:
+            problem = self._redactor.error(str(error) or type(error).__name__)
+        finally:
+            session.calls -= 1
+            if session.retired and not session.calls:  # over HTTP, the others may still finish
+                session.scope.cancel()
+        raise McpError(problem)

@@ -1,0 +1,38 @@
+"""Keeps what a server was given in confidence out of what it says back."""
+
+import re
+from urllib.parse import parse_qsl, urlsplit
+
+from retinue_providers.secrecy import hide, proxy_secrets, scrub, unmistakable
+
+from .server import McpServer
+
+_SECRET_NAME = re.compile(r"(?i)key|token|secret|passw|auth|credential|(\b|_)pat\b")
+
+
+class Redactor:
+    def __init__(self, server: McpServer) -> None:
+        url = urlsplit(server.url or "")
+        args = [*map(str, server.args)]
+        named = [*(server.env or {}).items(), *parse_qsl(url.query)]
+        flags = [
+            arg.split("=", 1) if "=" in arg else (arg, after)
+            for arg, after in zip(args, [*args[1:], ""], strict=False)
+            if arg.startswith("-")
+        ]
+        certain = [
+            *(server.headers or {}).values(),
+            *(value for name, value in [*named, *flags] if _SECRET_NAME.search(name)),
+            *(proxy_secrets(server.url) if url.username else ()),
+        ]
+        for value in [*args, *(value for _, value in named)]:
+            certain += re.findall(r"://[^/:@\s]*:([^/@\s]+)@", value)  # a database's password
+        self._certain = unmistakable(certain)
+        self._all = [*certain, *(value for _, value in named)]
+
+    def error(self, text: str) -> str:
+        return scrub(text, self._all)
+
+    def result(self, text: str) -> str:
+        """Spares settings such as a root folder, without which the result would be useless."""
+        return hide(text, self._certain)
