@@ -4,6 +4,7 @@ The names are spelled out because the semantic-conventions package keeps them in
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -25,6 +26,15 @@ def encodable(text: str) -> str:
 
 def as_json(value: Any) -> str:
     return encodable(json.dumps(value, ensure_ascii=False))
+
+
+def of_metadata(metadata: Mapping[str, Any]) -> Attributes:
+    return {
+        encodable(f"retinue.metadata.{key}"): (
+            encodable(value) if isinstance(value, str) else as_json(value)
+        )
+        for key, value in metadata.items()
+    }
 
 
 def of_model(provider: str, model: str) -> Attributes:

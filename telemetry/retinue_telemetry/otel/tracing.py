@@ -1,0 +1,248 @@
+"""A span for each turn, request and tool call, in the shape of the agent tree."""
+
+import time
+from dataclasses import dataclass, field
+
+from opentelemetry import metrics, trace
+from opentelemetry.context import Context, get_current
+from opentelemetry.trace import Span, SpanKind, StatusCode
+
+from retinue import RuntimeState, ToolContext, events
+
+from ..content import without_content
+from ..subscriber import Source, Subscriber
+from ..wording import describe
+from . import attributes
+from .attributes import Attributes, encodable
+from .instruments import Instruments
+
+_SCOPE = "retinue"
+
+
+@dataclass(slots=True)
+class _Request:
+    span: Span
+    labels: Attributes
+    start: float
+
+
+@dataclass(slots=True)
+class _Traced:
+    """A live agent and its open spans."""
+
+    name: str
+    state: RuntimeState | None = None
+    metadata: Attributes = field(default_factory=dict)
+    origin: Context | None = None  # the call that spawned it, until its first turn
+    turn: Span | None = None
+    calls: dict[str, Span] = field(default_factory=dict)
+    requests: dict[str, _Request] = field(default_factory=dict)
+    silent: _Request | None = None  # the request whose first chunk is still to come
+
+
+class OpenTelemetry(Subscriber):
+    """Reports to the global tracer and meter providers, or to those given. It exports nothing
+    by itself. `content` adds prompts, answers, arguments, results and servers' error messages.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        tracer_provider: trace.TracerProvider | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+        content: bool = False,
+    ) -> None:
+        super().__init__()
+        self._tracer = trace.get_tracer(_SCOPE, tracer_provider=tracer_provider)
+        self._instruments = Instruments(metrics.get_meter(_SCOPE, meter_provider=meter_provider))
+        self._content = content
+        self._agents: dict[str, _Traced] = {}
+        self._attach(source)
+
+    def context_of(self, call: ToolContext) -> Context:
+        """For a tool's own spans: `tracer.start_as_current_span(name, context_of(call))`."""
+        with self._lock:
+            return self._call_context(call.agent.id, call.call_id) or get_current()
+
+    def _call_context(self, runtime_id: str | None, call_id: str | None) -> Context | None:
+        agent = self._agents.get(runtime_id or "")
+        span = agent.calls.get(call_id or "") if agent else None
+        return None if span is None else trace.set_span_in_context(span)
+
+    def _hear(self, event: events.Event) -> None:
+        if isinstance(event, events.AgentSpawned):
+            self._agents[event.runtime_id] = _Traced(
+                encodable(event.name),
+                event.snapshot,
+                attributes.of_metadata(event.metadata),
+                self._call_context(event.parent_id, event.call_id),
+            )
+        elif (agent := self._agents.get(event.runtime_id)) is None:
+            return
+        elif isinstance(event, events.TextDelta | events.ThinkingDelta):
+            self._first_chunk(agent, event)
+        else:
+            self._dispatch(agent, event if self._content else without_content(event))
+
+    def _dispatch(self, agent: _Traced, event: events.Event) -> None:
+        match event:
+            case events.TurnStarted():
+                self._start_turn(agent, event)
+            case events.TurnFinished():
+                self._end_turn(agent, event)
+            case events.ApiRequest():
+                self._start_request(agent, event)
+            case events.ApiResponse() | events.ApiError():
+                self._end_request(agent, event)
+            case events.ToolCalled():
+                self._start_call(agent, event)
+            case events.ToolReturned():
+                self._end_call(agent, event)
+            case events.AgentClosed():
+                _abandon(self._agents.pop(event.runtime_id))
+            case _:
+                self._note(agent, event)
+
+    def _start(
+        self,
+        agent: _Traced,
+        event: events.Event,
+        subject: str,
+        parent: Context | None,
+        own: Attributes,
+        kind: SpanKind = SpanKind.INTERNAL,
+    ) -> Span:
+        """With no `parent`, the span goes under the application's: subscribers see its context."""
+        shared = {
+            "gen_ai.agent.id": event.runtime_id,
+            "gen_ai.agent.name": agent.name,
+            "gen_ai.conversation.id": event.session_id,
+        }
+        name = f"{own['gen_ai.operation.name']} {encodable(subject)}".rstrip()
+        return self._tracer.start_span(
+            name, parent, kind, shared | agent.metadata | own, start_time=_nanoseconds(event)
+        )
+
+    def _start_turn(self, agent: _Traced, event: events.TurnStarted) -> None:
+        own: Attributes = {"gen_ai.operation.name": "invoke_agent"}
+        if agent.state is not None:
+            own |= attributes.of_model(agent.state.provider, agent.state.model)
+        if event.prompt:
+            own["gen_ai.input.messages"] = attributes.messages("user", event.prompt)
+        # A background task starts after its call has returned, so `origin` remembers the call.
+        parent, agent.origin = agent.origin, None
+        # A generated id would give every span a name of its own.
+        subject = "" if agent.name == event.runtime_id else agent.name
+        agent.turn = self._start(agent, event, subject, parent, own)
+
+    def _end_turn(self, agent: _Traced, event: events.TurnFinished) -> None:
+        span, agent.turn = agent.turn, None
+        while agent.calls:  # an agent program can fail without a word on its own tools
+            _end_unfinished(agent.calls.popitem()[1])
+        if span is None:
+            return
+        reason = attributes.finish_reason(event.stop_reason)
+        own = attributes.of_usage(event.usage) | {"gen_ai.response.finish_reasons": [reason]}
+        if event.text:
+            own["gen_ai.output.messages"] = attributes.messages(
+                "assistant", event.text, finish_reason=reason
+            )
+        _end(span, event, own, event.error)
+
+    def _start_request(self, agent: _Traced, event: events.ApiRequest) -> None:
+        labels = attributes.of_request(event, event.purpose)
+        own = labels | attributes.of_route(agent.state, event) | {"retinue.purpose": event.purpose}
+        parent = _within_turn(agent) if event.turn_id else None
+        span = self._start(agent, event, event.model, parent, own, SpanKind.CLIENT)
+        request = agent.requests[event.request_id] = _Request(span, labels, event.time)
+        if event.purpose == "answer":
+            agent.silent = request
+
+    def _first_chunk(self, agent: _Traced, event: events.Event) -> None:
+        if (request := agent.silent) is not None:
+            agent.silent, wait = None, max(event.time - request.start, 0.0)
+            request.span.set_attribute("gen_ai.response.time_to_first_chunk", wait)
+            self._instruments.first_chunk.record(wait, request.labels)
+
+    def _end_request(self, agent: _Traced, event: events.ApiResponse | events.ApiError) -> None:
+        request = agent.requests.pop(event.request_id, None)
+        labels = request.labels if request else attributes.of_request(event, "answer")
+        self._instruments.spend(event.usage, labels)
+        if request is None:
+            return  # it began before this subscriber came
+        own, error, message = attributes.of_usage(event.usage), None, ""
+        if isinstance(event, events.ApiResponse):
+            own["gen_ai.response.finish_reasons"] = [attributes.finish_reason(event.stop_reason)]
+        else:
+            error, message = event.kind, event.message
+            labels = labels | {"error.type": error}
+            if event.status is not None:
+                own["http.response.status_code"] = event.status
+        self._instruments.duration.record(max(event.time - request.start, 0.0), labels)
+        _end(request.span, event, own, error, message)
+
+    def _start_call(self, agent: _Traced, event: events.ToolCalled) -> None:
+        own = {
+            "gen_ai.operation.name": "execute_tool",
+            "gen_ai.tool.name": encodable(event.name),
+            "gen_ai.tool.call.id": encodable(event.call_id),
+            "gen_ai.tool.type": "function",
+        }
+        if self._content:
+            own["gen_ai.tool.call.arguments"] = attributes.as_json(event.arguments)
+        if (namesake := agent.calls.get(event.call_id)) is not None:
+            _end_unfinished(namesake)
+        agent.calls[event.call_id] = self._start(agent, event, event.name, _within_turn(agent), own)
+
+    def _end_call(self, agent: _Traced, event: events.ToolReturned) -> None:
+        if (span := agent.calls.pop(event.call_id, None)) is not None:
+            own = {"gen_ai.tool.call.result": encodable(event.text)} if self._content else {}
+            _end(span, event, own, f"tool.{event.outcome}" if event.is_error else None)
+
+    def _note(self, agent: _Traced, event: events.Event) -> None:
+        if isinstance(event, events.StateChanged):
+            agent.state = event.snapshot
+        elif isinstance(event, events.Retrying):
+            labels = attributes.of_model(event.provider, event.model) | {"error.type": event.kind}
+            self._instruments.retries.add(1, labels)
+        elif isinstance(event, events.FellBack):
+            labels = attributes.of_model(event.provider, event.model) | {"error.type": event.reason}
+            self._instruments.fallbacks.add(1, labels)
+        if agent.turn is not None:
+            name = f"retinue.{type(event).__name__}"
+            agent.turn.add_event(name, {"message": describe(event)}, _nanoseconds(event))
+
+    def _finish(self) -> None:
+        while self._agents:
+            _abandon(self._agents.popitem()[1])
+
+
+def _nanoseconds(event: events.Event) -> int:
+    return int(event.time * 1e9)
+
+
+def _within_turn(agent: _Traced) -> Context | None:
+    return None if agent.turn is None else trace.set_span_in_context(agent.turn)
+
+
+def _end(
+    span: Span, event: events.Event, own: Attributes, error: str | None, message: str = ""
+) -> None:
+    span.set_attributes(own)
+    if error is not None:
+        span.set_attribute("error.type", error)
+        span.set_status(StatusCode.ERROR, encodable(message) or error)
+    span.end(_nanoseconds(event))
+
+
+def _end_unfinished(span: Span) -> None:
+    span.set_attribute("retinue.unfinished", True)
+    span.end(time.time_ns())
+
+
+def _abandon(agent: _Traced) -> None:
+    """A span that never ends is never exported, and its children would have no parent."""
+    for span in (*(r.span for r in agent.requests.values()), *agent.calls.values(), agent.turn):
+        if span is not None:
+            _end_unfinished(span)
