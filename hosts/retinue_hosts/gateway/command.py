@@ -1,0 +1,85 @@
+"""`retinue serve`. Nothing heavy is imported until it runs."""
+
+import argparse
+import os
+import sys
+
+from . import defaults
+
+TOKEN_VARIABLE = "RETINUE_ACCESS_TOKEN"
+_USAGE_ERROR = 2
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", default="127.0.0.1", help="beyond loopback, needs an access token or --hosted")
+    add("--port", type=int, default=8000, metavar="N", help="0 picks a free one (default 8000)")
+    add(
+        "--token-env",
+        metavar="NAME",
+        help=f"the variable that holds the access token (default {TOKEN_VARIABLE}, if set)",
+    )
+    add("--hosted", action="store_true", help="use only callers' keys, never your own")
+    add("--mock-fallback", action="store_true", help="let the mock answer when a provider fails")
+    listed = ", ".join(defaults.PROVIDERS)
+    for flag, metavar, meaning in (
+        ("--provider", "NAME[:MODEL]", f"a provider that callers may reach (default {listed})"),
+        ("--allow-model", "NAME:MODEL", "a model that callers may choose, with * as a wildcard"),
+        ("--fallback", "NAME[:MODEL]", "where a request goes when its provider fails"),
+        ("--allow-host", "NAME", "another name by which a loopback server is called"),
+    ):
+        add(flag, action="append", metavar=metavar, help=f"{meaning}; repeatable")
+    for flag, kind, default, metavar, meaning in (
+        ("--max-body", int, defaults.MAX_BODY, "BYTES", "the largest request body"),
+        ("--max-concurrency", int, defaults.MAX_CONCURRENCY, "N", "the most requests at once"),
+        ("--timeout", float, defaults.TIMEOUT, "SECONDS", "the longest wait for one answer"),
+        ("--drain", int, 30, "SECONDS", "how long running requests may go on after SIGTERM"),
+    ):
+        add(flag, type=kind, default=default, metavar=metavar, help=f"{meaning} (%(default)s)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Serve until SIGTERM or Ctrl-C. Returns 0, or 2 if the server cannot start as asked."""
+    from retinue import StateError
+
+    try:
+        from . import Gateway
+    except ImportError as error:
+        return _fail(str(error))
+    from .serving import listen, resolve, serve
+
+    token = os.environ.get(arguments.token_env or TOKEN_VARIABLE, "").strip() or None
+    if arguments.token_env and token is None:
+        return _fail("The variable that --token-env names is not set: put the access token in it.")
+    if arguments.drain < 0:
+        return _fail("Give --drain as seconds, from 0 up.")
+    try:
+        address = resolve(arguments.host, arguments.port)
+        if not (address.loopback or token or arguments.hosted):
+            return _fail(
+                f"Anyone who reaches {arguments.host} could spend your keys: set "
+                f"{TOKEN_VARIABLE}, or pass --hosted to use only callers' keys."
+            )
+        gateway = Gateway(
+            providers=arguments.provider or defaults.PROVIDERS,
+            models=arguments.allow_model,
+            fallbacks=arguments.fallback or (),
+            token=token,
+            hosted=arguments.hosted,
+            mock_fallback=arguments.mock_fallback,
+            allowed_hosts=(arguments.allow_host or ()) if address.loopback else ["*"],
+            max_body=arguments.max_body,
+            max_concurrency=arguments.max_concurrency,
+            timeout=arguments.timeout,
+        )
+        listener = listen(address)
+    except StateError as error:
+        return _fail(str(error))
+    with listener:
+        serve(gateway, listener, arguments.drain)
+    return 0
+
+
+def _fail(message: str) -> int:
+    print(f"retinue serve: {message}", file=sys.stderr)
+    return _USAGE_ERROR

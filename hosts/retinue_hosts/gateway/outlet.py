@@ -1,0 +1,52 @@
+"""The way out of one request: a JSON body, or server-sent events."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import msgspec
+from starlette.types import Message, Send
+
+from .refusals import Refusal
+
+
+class Outlet:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.status: int | None = None
+        self._ended = False
+
+    async def json(
+        self, value: object, status: int = 200, headers: Mapping[str, str] | None = None
+    ) -> None:
+        body = msgspec.json.encode(value)
+        framing = {"content-type": "application/json", "content-length": str(len(body))}
+        await self._start(status, {**framing, **(headers or {})})
+        await self._write(body, last=True)
+
+    async def event(self, value: object, last: bool = False) -> None:
+        if self.status is None:
+            await self._start(200, {"content-type": "text/event-stream", "x-accel-buffering": "no"})
+        await self._write(b"data: %b\n\n" % msgspec.json.encode(value), last)
+
+    async def end_events(self) -> None:
+        await self._write(b"data: [DONE]\n\n", last=True)
+
+    async def refuse(self, refusal: Refusal) -> None:
+        if self.status is None:
+            await self.json(refusal.body, refusal.status, refusal.headers)
+        elif not self._ended:  # with no [DONE], so that a broken answer never looks whole
+            await self.event(refusal.body, last=True)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status = status
+        headers = {"cache-control": "no-store", "x-content-type-options": "nosniff", **headers}
+        raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._emit({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def _write(self, body: bytes, last: bool) -> None:
+        self._ended = last
+        await self._emit({"type": "http.response.body", "body": body, "more_body": not last})
+
+    async def _emit(self, message: Message) -> None:
+        with suppress(OSError):  # the caller has left, which the disconnect message will say too
+            await self._send(message)

@@ -1,0 +1,89 @@
+"""The gateway as a process: its socket, its log and its end."""
+
+import logging
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from retinue import StateError
+
+from .door import is_loopback
+
+_BACKLOG = 2048
+_OPEN_FILES = 65536
+
+
+class Address(NamedTuple):
+    family: socket.AddressFamily
+    location: tuple[Any, ...]
+
+    @property
+    def loopback(self) -> bool:
+        return bool(is_loopback(self.location[0]))
+
+
+def resolve(host: str, port: int) -> Address:
+    if not 0 <= port < 2**16:
+        raise StateError("gateway.invalid", "Give --port as a number from 0 to 65535.")
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        message = f"{host!r} is not an address ({error}): check --host."
+        raise StateError("gateway.invalid", message) from None
+    family, _, _, _, location = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return Address(family, location)
+
+
+def listen(address: Address) -> socket.socket:
+    try:
+        listener = socket.create_server(address.location, family=address.family, backlog=_BACKLOG)
+    except OSError as error:
+        message = f"Cannot listen: {error.strerror}. Choose another --port or --host."
+        raise StateError("gateway.invalid", message) from None
+    # Connections inherit this. asyncio sets it only on sockets that it knows to be TCP.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def serve(app: ASGIApp, listener: socket.socket, drain: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("retinue.gateway").setLevel(logging.INFO)
+    _allow_many_sockets()
+    config = uvicorn.Config(
+        app,
+        lifespan="on",
+        ws="none",
+        log_config=None,
+        access_log=False,  # it would show query strings, where some clients put their key
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_graceful_shutdown=drain,
+    )
+    server = uvicorn.Server(config)
+    # Once drained, uvicorn raises the signal again, which by default would kill the process.
+    numbers = (signal.SIGTERM, signal.SIGINT)
+    previous = {number: signal.signal(number, server.handle_exit) for number in numbers}
+    host, port = listener.getsockname()[:2]
+    print(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
+    try:
+        server.run([listener])
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _allow_many_sockets() -> None:
+    """Each request holds two, and a usual limit is 1,024 or less."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        if 0 <= soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
