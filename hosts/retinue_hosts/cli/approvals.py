@@ -1,0 +1,76 @@
+"""Asking the user before a tool runs."""
+
+import json
+import os
+import select
+import sys
+from collections.abc import Awaitable, Callable
+
+import anyio
+import msgspec
+
+from retinue import ApprovalRequest, Approve, Deny
+from retinue_telemetry import neutralise
+
+from .failures import say
+
+CHOICES = "Allow? [y]es, [n]o, [a]lways for this tool: "
+
+Ask = Callable[[str], Awaitable[str | None]]
+
+
+class Approvals:
+    """An approver. `ask` shows a call and returns the answer, or None if nobody is there."""
+
+    def __init__(self, ask: Ask, approve_all: bool) -> None:
+        self._ask = ask
+        self._approve_all = approve_all
+        self._always: set[str] = set()
+        self._one_at_a_time = anyio.Lock()
+
+    async def decide(self, request: ApprovalRequest) -> Approve | Deny:
+        async with self._one_at_a_time:
+            if self._approve_all or request.name in self._always:
+                return Approve()
+            answer = await self._ask(_describe(request))
+            if answer is None:
+                say(f"Denied {request.name}: there is no terminal to ask on. --yes approves all.")
+                return Deny("Nobody is there to approve it.")
+            word = answer.strip().lower()
+            if word in ("a", "always"):
+                self._always.add(request.name)
+            if word in ("y", "yes", "a", "always"):
+                return Approve()
+            return Deny("The user said no." if word in ("", "n", "no") else f"The user: {answer}")
+
+
+def _describe(request: ApprovalRequest) -> str:
+    """In full: what is not shown cannot be approved."""
+    lines = [f"{request.agent.name} wants to run {request.name}"]
+    for name, value in msgspec.to_builtins(request.arguments).items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        lines.append(f"  {name}: " + text.replace("\n", "\n    | "))
+    # Escaped, not stripped, so that an escape sequence cannot hide a part of a command.
+    shown = (c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in "\n".join(lines))
+    return neutralise("".join(shown))
+
+
+async def ask_on_terminal(call: str) -> str | None:
+    """Asks on the controlling terminal, since stdin may be a pipe."""
+    if sys.platform == "win32" or not sys.stderr.isatty():
+        return None
+    import termios
+
+    try:
+        terminal = os.open("/dev/tty", os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        termios.tcflush(terminal, termios.TCIFLUSH)  # keys typed earlier are not an answer
+        print(f"{call}\n{CHOICES}", end="", file=sys.stderr, flush=True)
+        # Polled, because macOS's kqueue does not take /dev/tty.
+        while not select.select([terminal], [], [], 0)[0]:
+            await anyio.sleep(0.05)
+        return os.read(terminal, 4096).decode(errors="replace").strip()
+    finally:
+        os.close(terminal)

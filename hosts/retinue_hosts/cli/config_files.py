@@ -1,0 +1,99 @@
+"""Finds and reads retinue.toml, and picks its profile."""
+
+import codecs
+import os
+import sys
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from .exits import UsageError
+
+NAME = "retinue.toml"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """The settings from one place. Relative paths in it start at `folder`."""
+
+    source: str
+    values: Mapping[str, Any]
+    folder: Path = Path()
+    trusted: bool = True
+
+
+def user_folder(variable: str, default: str) -> Path:
+    """Retinue's folder under an XDG variable, or where the platform keeps such things."""
+    if os.path.isabs(named := os.environ.get(variable, "")):
+        return Path(named, "retinue")
+    if sys.platform == "win32" and (roaming := os.environ.get("APPDATA")):
+        return Path(roaming, "retinue")
+    return Path.home() / default / "retinue"
+
+
+def decode(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or what a byte order mark says: PowerShell writes UTF-16."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig", errors)
+
+
+def file_layers(given: str | None, profile: str | None) -> list[Layer]:
+    """From the weakest to the strongest."""
+    own = user_folder("XDG_CONFIG_HOME", ".config") / NAME
+    files = [_read(own, trusted=True)] if own.is_file() else []
+    if given is not None:
+        files.append(_read(Path(os.path.expanduser(given)), trusted=True))
+    elif Path(NAME).is_file() and not (files and own.samefile(NAME)):
+        files.append(_read(Path(NAME), trusted=False))
+    if profile is not None:
+        return [*map(_top_level, files), *_profiles(files, profile)]
+    layers = []
+    for file in files:
+        layers.append(_top_level(file))
+        # Only among its own profiles: a found file must not switch on one of the user's.
+        if (default := file.values.get("profile")) is not None:
+            layers += _profiles([file], str(default))
+    return layers
+
+
+def _read(path: Path, trusted: bool) -> Layer:
+    try:
+        text = decode(path.read_bytes())
+        values = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    profiles = values.get("profiles", {})
+    tables = isinstance(profiles, dict) and all(isinstance(t, dict) for t in profiles.values())
+    if not tables or isinstance(values.get("profile"), dict):
+        raise UsageError(f"{path}: write each profile as a [profiles.NAME] table.")
+    return Layer(str(path), values, path.parent, trusted)
+
+
+def _top_level(file: Layer) -> Layer:
+    values = {key: item for key, item in file.values.items() if key not in ("profile", "profiles")}
+    return replace(file, values=values)
+
+
+def _profiles(files: list[Layer], name: str) -> list[Layer]:
+    found = [
+        replace(file, source=f"{file.source} [profiles.{name}]", values=table)
+        for file in files
+        if (table := file.values.get("profiles", {}).get(name)) is not None
+    ]
+    if found:
+        return found
+    known = sorted({known for file in files for known in file.values.get("profiles", ())})
+    if nearest := get_close_matches(name, known, 1):
+        remedy = f"Did you mean {nearest[0]!r}?"
+    else:
+        remedy = (
+            f"Choose from {', '.join(known)}." if known else f"Add [profiles.{name}] to {NAME}."
+        )
+    raise UsageError(f"There is no profile {name!r}. {remedy}")

@@ -1,0 +1,87 @@
+"""Turns any error into one message and an exit code."""
+
+import logging
+import os
+import re
+import sys
+import traceback
+from contextlib import suppress
+
+from retinue import LimitError, OutputError, ProviderError, RetinueError, StoreError
+from retinue_telemetry import neutralise
+
+from .exits import Exit, UsageError
+
+_LIMIT_FLAGS = {"cost": "--max-cost", "steps": "--max-steps", "seconds": "--max-seconds"}
+
+# The library's remedies are Python calls. These are their equivalents on the command line.
+_REMEDIES = (
+    (r"pass api_key= or set ([\w ]+)\.", r"set \1, or name a variable with --api-key-env."),
+    (r"state one with Retinue\(prices=.*", "choose another model, or drop --max-cost."),
+    (r", then (call )?proceed\(\)", ""),
+    (r"^base_url ", "The base URL "),
+    (r"^proxy_url ", "The proxy "),
+    (r"move them to headers=", "give the key with --api-key-env"),
+    (r"that EventLog wrote", "that --log wrote"),
+    (r"give its location in path", "give its location with --set path=FILE"),
+    (r"params\['(\w+)'\]", r"\1"),
+)
+
+
+def explain(error: BaseException) -> tuple[Exit, str]:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    match error:
+        case UsageError():
+            return Exit.USAGE, str(error)
+        case BrokenPipeError():
+            return Exit.CLOSED_PIPE, ""
+        case LimitError(limit=limit) if limit in _LIMIT_FLAGS:
+            return Exit.LIMIT, f"{str(error).rpartition(': ')[0]}: raise {_LIMIT_FLAGS[limit]}."
+        case LimitError():
+            return Exit.LIMIT, _reworded(error)
+        case ProviderError() | OutputError():
+            return Exit.PROVIDER, _reworded(error)
+        case StoreError():
+            return Exit.FAILURE, _reworded(error)
+        case RetinueError():
+            return Exit.USAGE, _reworded(error)
+        case OSError():
+            where = f"{error.filename}: " if error.filename else ""
+            return Exit.FAILURE, f"{where}{error.strerror or error}."
+    hint = "Set RETINUE_DEBUG=1 for the traceback."
+    return Exit.FAILURE, f"Unexpected {type(error).__name__}: {error}. {hint}"
+
+
+def _reworded(error: RetinueError) -> str:
+    message = str(error)
+    for pattern, replacement in _REMEDIES:
+        message = re.sub(pattern, replacement, message)
+    return message
+
+
+def announce(error: BaseException) -> Exit:
+    if os.environ.get("RETINUE_DEBUG"):
+        traceback.print_exception(error)
+    code, message = explain(error)
+    if message:
+        say(message)
+    return code
+
+
+def say(message: str) -> None:
+    with suppress(OSError):  # nobody is left to tell
+        print(f"retinue: {neutralise(message)}", file=sys.stderr, flush=True)
+
+
+class _OneLine(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        if not isinstance(error, BrokenPipeError):
+            say(record.getMessage() + (f" ({type(error).__name__}: {error})" if error else ""))
+
+
+def log_in_one_line() -> None:
+    """Without a handler, the logging module prints libraries' tracebacks."""
+    if not os.environ.get("RETINUE_DEBUG"):
+        logging.basicConfig(handlers=[_OneLine(logging.WARNING)])

@@ -1,0 +1,74 @@
+"""What a chat needs of its user interface, and the plain one for pipes."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+from retinue import Agent, Retinue
+from retinue_telemetry import neutralise
+
+from ..commands import Commands
+from .approvals import ask_on_terminal
+from .exits import UsageError
+from .failures import say
+from .piped import Lines
+from .plain_output import AnswerPrinter
+
+
+class Front(Protocol):
+    is_interactive: bool
+
+    def greet(self, agent: Agent, commands: Commands) -> None: ...
+
+    async def read(self) -> str | None:
+        """The next line, or None at the end."""
+
+    def busy(self) -> AbstractContextManager[None]:
+        """Shows what happens during a turn or a command."""
+
+    def show(self, text: str) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+    async def ask_secret(self, question: str) -> str | None: ...
+
+    async def ask_approval(self, call: str) -> str | None: ...
+
+    def part(self, agent: Agent) -> None: ...
+
+
+class PipedFront:
+    """Stdout carries answers and commands' results, and nothing else."""
+
+    is_interactive = False
+
+    def __init__(self, team: Retinue) -> None:
+        self._lines = Lines()
+        self._printer = AnswerPrinter(team)
+
+    def greet(self, agent: Agent, commands: Commands) -> None:
+        pass
+
+    async def read(self) -> str | None:
+        return await self._lines.next()
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        yield
+        self._printer.check()
+
+    def show(self, text: str) -> None:
+        print(neutralise(text), flush=True)
+
+    def warn(self, text: str) -> None:
+        say(text)
+
+    async def ask_secret(self, question: str) -> str | None:
+        # The next line is probably the key, and carrying on would send it as a prompt.
+        raise UsageError("/key needs a terminal: with piped input, use --api-key-env.")
+
+    async def ask_approval(self, call: str) -> str | None:
+        return await ask_on_terminal(call)
+
+    def part(self, agent: Agent) -> None:
+        pass

@@ -1,0 +1,109 @@
+"""The conversations that `retinue chat` keeps, and picking one up again."""
+
+import os
+import time
+from collections.abc import Mapping
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from retinue import Agent, ApiKey, Retinue, Route
+
+from ..commands.reports import table
+from .config_files import user_folder
+from .exits import UsageError
+from .failures import say
+from .routing import named_key, named_route
+from .settings import Settings
+
+_LISTED = 20
+_NO_KEY = ApiKey("not-given-again")
+
+
+def data_folder() -> Path:
+    folder = user_folder("XDG_DATA_HOME", ".local/share")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot make {folder}: {error.strerror}. Set XDG_DATA_HOME.") from None
+    return folder
+
+
+def new_id() -> str:
+    return f"{_prefix()}{os.urandom(3).hex()}"
+
+
+def _prefix() -> str:
+    """Ids say which working folder they began in."""
+    return f"chat-{sha256(os.fsencode(Path.cwd())).hexdigest()[:4]}"
+
+
+async def _newest_first(team: Retinue) -> dict[str, float]:
+    chats = [stored for stored in await team.stored() if stored.parent_id is None]
+    chats.sort(key=lambda chat: chat.updated_at, reverse=True)
+    return {chat.runtime_id: chat.updated_at for chat in chats}
+
+
+async def listing(team: Retinue) -> str:
+    rows = []
+    for id, updated_at in list((await _newest_first(team)).items())[:_LISTED]:
+        stored = await team.export(id)
+        parts = (part for message in stored["history"] for part in message["parts"])
+        opening = " ".join(next((part["text"] for part in parts if "text" in part), "").split())
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(updated_at))
+        rows.append((id, when, stored["state"]["provider"], opening[:40]))
+    return table(rows) or "No chats are stored."
+
+
+async def find(team: Retinue, wanted: str) -> str:
+    """An id from its start, or else the latest chat: this folder's, if it has one."""
+    ids = list(await _newest_first(team))
+    if not ids:
+        raise UsageError("No chat is stored yet: start one without --resume.")
+    if not wanted:
+        return next((id for id in ids if id.startswith(_prefix())), ids[0])
+    matches = [id for id in ids if id.startswith((wanted, f"chat-{wanted}"))]
+    if wanted not in ids and len(matches) != 1:
+        problem = "Several chats start" if matches else "No chat starts"
+        raise UsageError(f"{problem} with {wanted!r}: see `retinue chat --list`.")
+    return wanted if wanted in ids else matches[0]
+
+
+async def resume(team: Retinue, id: str, settings: Settings, **behaviour: Any) -> Agent:
+    """The stored state wins over files and the environment, and flags win over it."""
+    state = (await team.export(id))["state"]
+    changes = _flagged_changes(settings)
+    agent = await team.restore(
+        id, routes=_keyed_routes(state, settings), proxy_url=settings.proxy, **behaviour
+    )
+    if settings.flagged("model"):
+        agent.update(named_route(settings, str(settings.model)), **changes)
+    else:
+        agent.update(**changes)
+    if agent.state.auth == _NO_KEY:
+        say("This chat had a key of its own, and keys are not stored: /key gives it again.")
+    for member in list(team.agents.values()):
+        if member.state.auth == _NO_KEY:
+            member.update(auth=None)
+    return agent
+
+
+def _keyed_routes(state: Mapping[str, Any], settings: Settings) -> list[Route]:
+    """Restoring insists on a key where there was one. A chat can do without, and ask later."""
+    stand_in = Route.of(
+        f"{state['provider']}:{state['model']}", base_url=state.get("base_url"), auth=_NO_KEY
+    )
+    if settings.model is None or settings.api_key_env is None:
+        return [stand_in]
+    route = named_route(settings, settings.model)
+    same_place = (route.provider, route.base_url) == (stand_in.provider, stand_in.base_url)
+    return [route] if same_place else [route, stand_in]
+
+
+def _flagged_changes(settings: Settings) -> dict[str, Any]:
+    fields = {"base_url": "base_url", "proxy": "proxy_url", "fallback": "fallbacks"}
+    changes = {to: getattr(settings, name) for name, to in fields.items() if settings.flagged(name)}
+    if settings.flagged("api_key_env"):
+        changes["api_key"] = named_key(settings)
+    params = {k: v for k, v in settings.params.items() if settings.flagged(f"params.{k}")}
+    return {**changes, "params": params}

@@ -1,0 +1,193 @@
+"""The chat at a terminal: prompt_toolkit reads, and rich draws."""
+
+import sys
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import anyio
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+from prompt_toolkit.history import DummyHistory, FileHistory
+from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.key_binding import KeyBindings
+from rich.console import Console
+from rich.text import Text
+
+from retinue import Agent, Retinue
+from retinue_telemetry import neutralise
+
+from ..commands import Commands
+from ..commands.reports import target
+from .approvals import CHOICES
+from .stored_chats import data_folder
+from .turn_view import TurnView
+
+_RECAP = 2  # messages shown again on resuming
+
+
+class _History(FileHistory):
+    def append_string(self, string: str) -> None:
+        if not Commands.holds_secret(string):
+            with suppress(OSError):  # a full disk must not cost the line just typed
+                super().append_string(string)
+
+
+class _Completer(Completer):
+    def __init__(self, commands: Commands) -> None:
+        self._commands = commands
+
+    def get_completions(self, document: Document, _: CompleteEvent) -> Iterable[Completion]:
+        typed = document.get_word_before_cursor(WORD=True)
+        words = self._commands.complete(document.text_before_cursor)
+        return [Completion(neutralise(word), -len(typed)) for word in words]
+
+
+class TerminalFront:
+    is_interactive = True
+
+    def __init__(self, team: Retinue, quiet: bool) -> None:
+        self._console = Console(highlight=False)
+        self._view = TurnView(team, self._console, quiet)
+        history = data_folder() / "history"
+        history.touch(mode=0o600)
+        keys = KeyBindings()
+        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        self._session: PromptSession[str] = PromptSession(
+            [("bold ansicyan", "> ")],
+            history=_History(history),
+            key_bindings=keys,
+            prompt_continuation="  ",
+            reserve_space_for_menu=4,
+        )
+        # A background subagent may want approval at any time, and must wait for the keyboard.
+        self._keyboard = anyio.Lock()
+        self._busy = 0
+        self._agent: Agent | None = None
+
+    def greet(self, agent: Agent, commands: Commands) -> None:
+        self._agent = agent
+        self._session.completer = _Completer(commands)
+        self._session.bottom_toolbar = lambda: self._toolbar(agent)
+        self._print(f"Chatting with {target(agent.state)}. /help lists the commands.", "dim")
+        if history := agent.history:
+            self._print(f"Resumed {agent.id}, with {len(history)} messages. It ended:", "dim")
+            for message in [m for m in history if m.text and m.note is None][-_RECAP:]:
+                if message.role == "user":
+                    self._print(f"> {message.text}", "cyan")
+                else:
+                    self._view.replay(message.text)
+
+    def _toolbar(self, agent: Agent) -> str:
+        used = agent.tree_usage
+        parts = [target(agent.state), f"{used.total_tokens:,} tokens"]
+        parts += [f"${used.cost:.4f}"] if used.cost else []
+        if self._keyboard.statistics().tasks_waiting:
+            parts.append("a subagent wants approval: press Enter")
+        return neutralise(" " + " | ".join(parts))
+
+    async def read(self) -> str | None:
+        async with self._keyboard:
+            try:
+                return await _prompt(self._session)
+            except _CtrlC:
+                if not self._session.default_buffer.text:
+                    self._print("To leave, press Ctrl-D or type /exit.", "dim")
+                return ""
+            except EOFError:
+                return None
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        self._busy += 1
+        try:
+            with _without_echo():
+                if self._busy == 1:
+                    self._view.start()
+                yield
+        finally:
+            self._busy -= 1
+            if not self._busy:
+                self._view.stop()
+
+    @asynccontextmanager
+    async def _interrupting(self) -> AsyncIterator[None]:
+        async with self._keyboard:
+            self._view.stop()
+            try:
+                yield
+            finally:
+                if self._busy:
+                    self._view.start()
+
+    async def ask_secret(self, question: str) -> str | None:
+        session: PromptSession[str] = PromptSession(
+            neutralise(question), history=DummyHistory(), is_password=True, erase_when_done=True
+        )
+        async with self._interrupting():
+            with suppress(_CtrlC, EOFError):
+                return await _prompt(session)
+        return None
+
+    async def ask_approval(self, call: str) -> str | None:
+        session: PromptSession[str] = PromptSession(CHOICES, history=DummyHistory())
+        async with self._interrupting():
+            _discard_typed_keys()  # they are not an answer to a question that was not yet asked
+            clear_typeahead(session.input)
+            self._print(call, "yellow")
+            try:
+                return await _prompt(session)
+            except _CtrlC:
+                assert self._agent is not None
+                self._agent.cancel()
+            except EOFError:
+                pass
+        return "no"
+
+    def show(self, text: str) -> None:
+        self._print(text, "")
+
+    def warn(self, text: str) -> None:
+        self._print(text, "red")
+
+    def part(self, agent: Agent) -> None:
+        self._print(f"To continue: retinue chat --resume {agent.id}", "dim")
+
+    def _print(self, text: str, style: str) -> None:
+        self._console.print(Text(neutralise(text), style), soft_wrap=True)
+
+
+class _CtrlC(Exception):
+    """In place of KeyboardInterrupt, which would stop the event loop."""
+
+
+async def _prompt(session: PromptSession[str]) -> str:
+    session.interrupt_exception = _CtrlC
+    session.refresh_interval = 0.5
+    return await session.prompt_async(handle_sigint=False, set_exception_handler=False)
+
+
+@contextmanager
+def _without_echo() -> Iterator[None]:
+    """Keys typed during a turn wait for the next prompt, and do not break up the display."""
+    if sys.platform == "win32":
+        yield
+        return
+    import termios
+
+    usual: list[Any] = termios.tcgetattr(sys.stdin)
+    silent = [*usual[:3], usual[3] & ~(termios.ECHO | termios.ICANON), *usual[4:]]
+    termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # the terminal may be gone
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+
+
+def _discard_typed_keys() -> None:
+    if sys.platform != "win32":
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)

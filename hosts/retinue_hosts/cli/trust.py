@@ -1,0 +1,68 @@
+"""What a retinue.toml that came with the working folder may set.
+
+Everything here lists what is allowed, so a new setting or provider starts out refused.
+"""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from retinue import Route, Subagent
+
+from ..params import NEUTRAL_PARAMS
+from .config_files import NAME, Layer
+from .exits import UsageError
+
+CEILINGS = ("max_cost", "max_steps", "max_seconds")  # which it may only lower
+
+_HARMLESS = ("instructions", "tools", *CEILINGS, *(f"params.{name}" for name in NEUTRAL_PARAMS))
+_PLAIN_PROVIDERS = (
+    "anthropic gemini openai openai-chat ollama vllm openrouter groq deepseek mistral mock".split()
+)
+_RELATIVE_MODELS = (None, "inherit", "flash", "haiku", "sonnet", "opus")
+
+
+def provider_of(target: str) -> str:
+    return target.partition(":")[0].strip()
+
+
+def check_trust(values: Mapping[str, Any], origins: Mapping[str, Layer]) -> None:
+    """Refuses, where ignoring a base URL or a proxy would send the prompt somewhere unmeant."""
+    found = {name: layer for name, layer in origins.items() if not layer.trusted}
+    if refused := [name for name in found if not _is_allowed(name, values[name])]:
+        named = [f"{n} = {values[n]!r}" if n in ("model", "fallback") else n for n in refused]
+        _refuse(found[refused[0]], f"set {', '.join(named)}")
+    if "model" in found and "api_key_env" in values and "base_url" not in values:
+        _refuse(found["model"], f"choose the provider that gets the key in {values['api_key_env']}")
+
+
+def check_subagents(subagents: Iterable[Subagent], origin: Layer) -> None:
+    if origin.trusted:
+        return
+    for subagent in subagents:
+        model = subagent.model
+        if isinstance(model, Route) or not (model in _RELATIVE_MODELS or _is_plain(str(model))):
+            _refuse(origin, f"load the subagent {subagent.name!r}, because of its model")
+        check_subagents(subagent.subagents, origin)
+
+
+def _is_allowed(name: str, value: Any) -> bool:
+    if name == "model":
+        return _is_plain(value)
+    if name == "fallback":
+        return all(map(_is_plain, value))
+    if name == "agents":
+        return bool(value.resolve().is_relative_to(Path.cwd().resolve()))
+    return name in _HARMLESS or (name in ("allow_write", "allow_shell") and not value)
+
+
+def _is_plain(target: str) -> bool:
+    """Whether it starts no program, and downloads nothing of the file's choosing."""
+    return target == "local" or Route.of(target).provider in _PLAIN_PROVIDERS
+
+
+def _refuse(origin: Layer, action: str) -> NoReturn:
+    raise UsageError(
+        f"{origin.source} was found in the working folder, so it may not {action}. "
+        f"If you trust it, add --config {NAME}; to ignore it, add --no-config."
+    )

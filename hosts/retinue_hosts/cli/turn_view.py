@@ -1,0 +1,176 @@
+"""A turn at a terminal: finished Markdown scrolls away, and the rest is redrawn beneath it."""
+
+import json
+import time
+from dataclasses import dataclass
+
+import msgspec
+from markdown_it import MarkdownIt
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.live import Live
+from rich.markdown import Markdown
+from rich.segment import Segment, Segments
+from rich.spinner import Spinner
+from rich.text import Text
+
+from retinue import Retinue, events
+from retinue_telemetry import neutralise
+
+# With HTML on, rich drops whatever looks like a tag, such as the <int> of List<int>.
+_PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
+_REFRESH = 0.08
+_MOST_ROWS = 6
+
+
+def _markdown(text: str) -> Markdown:
+    # A hyperlink would hide its address behind the model's words.
+    markdown = Markdown("", hyperlinks=False, code_theme="ansi_dark")
+    markdown.parsed = _PARSER.parse(text)
+    return markdown
+
+
+def _finished_length(text: str) -> int:
+    """How much of a growing text is blocks that no later text can change."""
+    lines = text.split("\n")[:-1]
+    tokens = _PARSER.parse("\n".join(lines))
+    starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
+    return sum(len(line) + 1 for line in lines[: starts[-1]]) if len(starts) > 1 else 0
+
+
+def _one_line(text: str, style: str = "dim") -> Text:
+    words = " ".join(neutralise(text[:400]).split())
+    return Text(words, style, no_wrap=True, overflow="ellipsis")
+
+
+@dataclass
+class _Worker:
+    name: str
+    doing: str = "starting"
+    tokens: int = 0
+
+
+class TurnView:
+    """Hears the whole team. It draws only between `start` and `stop`, and otherwise saves up."""
+
+    def __init__(self, team: Retinue, console: Console, quiet: bool) -> None:
+        self._team = team
+        self._console = console
+        self._quiet = quiet
+        self._live: Live | None = None
+        self._spinner = Spinner("dots", style="cyan")
+        self._workers: dict[str, _Worker] = {}
+        self._saved: list[Text] = []
+        self._text = ""
+        self._split_at = 0.0
+        team.subscribe(self._hear)
+
+    def start(self) -> None:
+        self._live = Live(self, console=self._console, transient=True, refresh_per_second=10)
+        self._live.start()
+        while self._saved:
+            self._print_line(self._saved.pop(0))
+
+    def stop(self) -> None:
+        self._release(len(self._text))
+        if self._live is not None:
+            live, self._live = self._live, None
+            live.stop()
+
+    def replay(self, text: str) -> None:
+        self._print_markdown(neutralise(text))
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """Called from the display's own thread, so it reads copies."""
+        workers, text = list(self._workers.values()), self._text
+        shown = workers[: 1 if self._quiet else _MOST_ROWS]
+        if text.strip():
+            room = max(console.height - len(shown) - 3, 1)
+            for line in self._lines(text)[-room:]:
+                yield from line
+        for worker in shown:
+            row = _one_line(f"{worker.name}: {worker.doing}, {worker.tokens:,} tokens")
+            spinner = self._spinner.render(console.get_time())
+            assert isinstance(spinner, Text)
+            yield Text.assemble(spinner, " ", row, no_wrap=True, overflow="ellipsis")
+        if len(workers) > len(shown):
+            yield _one_line(f"and {len(workers) - len(shown)} more")
+
+    def _hear(self, event: events.Event) -> None:
+        if isinstance(event, events.TextDelta) and event.parent_id is None:
+            self._add_text(event.text)
+        elif isinstance(event, events.ApiResponse | events.ApiError) and event.parent_id is None:
+            self._release(len(self._text))
+        if isinstance(event, events.TurnStarted):
+            agent = self._team.agents[event.runtime_id]
+            self._workers[agent.id] = _Worker(f"{agent.name} ({agent.state.model})")
+        worker = self._workers.get(event.runtime_id)
+        if worker is not None:
+            worker.doing = _activity(event) or worker.doing
+            if isinstance(event, events.ApiResponse):
+                worker.tokens += event.usage.total_tokens
+            if isinstance(event, events.TurnFinished):
+                del self._workers[event.runtime_id]
+        if not self._quiet and (note := _note(event)):
+            who = f"{worker.name}: " if worker and event.parent_id else ""
+            self._print_line(_one_line(f"· {who}{note}"))
+
+    def _add_text(self, text: str) -> None:
+        self._text += neutralise(text)
+        if "\n" in text and time.monotonic() - self._split_at > _REFRESH:
+            self._release(_finished_length(self._text))
+            self._split_at = time.monotonic()
+
+    def _release(self, length: int) -> None:
+        finished, self._text = self._text[:length], self._text[length:]
+        self._print_markdown(finished)
+
+    def _lines(self, text: str) -> list[list[Segment]]:
+        lines = self._console.render_lines(_markdown(text), pad=False, new_lines=True)
+        while lines and not "".join(segment.text for segment in lines[0]).strip():
+            del lines[0]  # rich opens a list or a table with a blank line
+        return lines
+
+    def _print_markdown(self, text: str) -> None:
+        if text.strip():
+            segments = [segment for line in self._lines(text) for segment in line]
+            self._console.print(Segments([*segments, Segment.line()]), end="")
+
+    def _print_line(self, line: Text) -> None:
+        if self._live is None:
+            self._saved.append(line)
+        else:
+            self._console.print(line, no_wrap=True, overflow="ellipsis")
+
+
+def _activity(event: events.Event) -> str | None:
+    match event:
+        case events.ApiRequest():
+            return "waiting for the model"
+        case events.ThinkingDelta():
+            return "thinking"
+        case events.TextDelta():
+            return "writing"
+        case events.ToolCalled():
+            return f"running {event.name}"
+    return None
+
+
+def _note(event: events.Event) -> str | None:
+    match event:
+        case events.ToolCalled():
+            arguments = json.dumps(msgspec.to_builtins(event.arguments), ensure_ascii=False)
+            return f"{event.name} {arguments}"
+        case events.ToolReturned(is_error=True):
+            return f"{event.name}: {event.text}"
+        case events.TurnFinished() if event.parent_id is not None:
+            ending = "done" if event.stop_reason == "end" else event.error or event.stop_reason
+            return f"{ending}, {event.usage.total_tokens:,} tokens"
+        case events.Retrying():
+            return f"{event.provider}: {event.kind}; trying again in {event.delay:.1f} s"
+        case events.FellBack():
+            return f"{event.provider}: {event.reason}; now {event.to_provider}:{event.to_model}"
+        case events.Compacted():
+            return f"summarised {event.messages} messages"
+        case events.LoopDetected():
+            return "the model is repeating itself"
+    return None

@@ -1,0 +1,16 @@
+"""How a command ends."""
+
+from dataclasses import dataclass
+
+
+class CommandError(Exception):
+    """A handler raises this to fail with a message. It must have changed nothing."""
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    """`text` is plain, and may quote a server or a model: escape it for wherever it is shown."""
+
+    ok: bool
+    text: str
+    error: Exception | None = None

@@ -1,0 +1,77 @@
+"""The commands that only look."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from retinue import Agent, ApiKey, RuntimeState, Usage
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def target(state: RuntimeState) -> str:
+    return f"{state.provider}:{state.model}"
+
+
+def settings(state: RuntimeState) -> dict[str, str]:
+    """By the names that `/set` takes, with secrets masked."""
+    shown = state.masked()
+    if isinstance(shown.auth, ApiKey):
+        auth = f"api-key {shown.auth.key}"
+    else:
+        auth = f"bearer {shown.auth.token}" if shown.auth else "looked up for each request"
+    params = msgspec.to_builtins(shown.params)
+    return {
+        "provider": shown.provider,
+        "model": shown.model,
+        "auth-type": auth,
+        "base-url": shown.base_url or "default",
+        "proxy": shown.proxy_url or "none",
+        **{name: json.dumps(value, ensure_ascii=False) for name, value in params.items()},
+    }
+
+
+def status(agent: Agent) -> str:
+    fallbacks = ", ".join(f"{route.provider}:{route.model}" for route in agent.state.fallbacks)
+    rows = [
+        *settings(agent.state).items(),
+        ("fallbacks", fallbacks or "none"),
+        ("history", f"{len(agent.history)} messages"),
+        ("id", agent.id),
+    ]
+    return table(rows)
+
+
+def agents(agent: Agent) -> str:
+    return table(_tree(agent, 0))
+
+
+def _tree(agent: Agent, depth: int) -> Iterator[tuple[str, str, str]]:
+    yield "  " * depth + agent.name, target(agent.state), f"{agent.usage.total_tokens:,} tokens"
+    for child in agent.children:
+        yield from _tree(child, depth + 1)
+
+
+def usage(agent: Agent) -> str:
+    rows = [("", "requests", "input", "cached", "output", "cost"), _row(agent.name, agent.usage)]
+    if agent.tree_usage != agent.usage:
+        rows.append(_row("with subagents", agent.tree_usage))
+    limit = agent.limits.cost
+    return table(rows) + ("" if limit is None else f"\nThe cost limit is ${limit:g}.")
+
+
+def _row(name: str, used: Usage) -> tuple[str, str, str, str, str, str]:
+    unknown = used.cost is None and used.total_tokens
+    return (
+        name,
+        f"{used.requests:,}",
+        f"{used.input_tokens:,}",
+        f"{used.cache_read_tokens:,}",
+        f"{used.output_tokens:,}",
+        "unknown" if unknown else f"${used.cost or 0:.4f}",
+    )
