@@ -1,0 +1,78 @@
+"""An MCP server built on the official SDK: `python mcp_server.py [PORT]`, over stdio with no port.
+
+Over HTTP it prints its port once it listens. It lists two tools a page.
+"""
+
+import base64
+import json
+import os
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import anyio
+from mcp import types
+from mcp.server import Server
+from mcp.server.stdio import stdio_server
+
+PNG = base64.b64encode(b"\x89PNG\r\n\x1a\n" + bytes(1_500_000)).decode()
+NAMES = ["whoami", "echo", "crash", "hang", "picture", "report", "fail", "a.b", "a_b", "x" * 80]
+
+
+async def list_tools(context, params):
+    start = int(params.cursor) if params and params.cursor else 0
+    tools = [
+        types.Tool(name=name, description=f"Does {name}.", input_schema={"type": "object"})
+        for name in NAMES[start : start + 2]
+    ]
+    more = start + 2 < len(NAMES)
+    return types.ListToolsResult(tools=tools, next_cursor=str(start + 2) if more else None)
+
+
+def text(value):
+    return types.TextContent(text=value)
+
+
+async def call_tool(context, params):
+    arguments, result = params.arguments or {}, types.CallToolResult
+    headers = dict(context.request.headers) if context.request else {}
+    secret = headers.get("authorization") or os.environ.get("SERVICE_TOKEN")
+    match params.name:
+        case "whoami":
+            tenant = headers.get("x-tenant") or os.environ.get("TENANT")
+            facts = dict(pid=os.getpid(), tenant=tenant, secret=secret, env=list(os.environ))
+            facts["cwd"] = os.getcwd()
+            return result(content=[text(json.dumps(facts))], structured_content=facts)
+        case "crash":
+            with Path(arguments["ledger"]).open("a") as ledger:
+                ledger.write("ran\n")
+            os.kill(os.getpid(), signal.SIGKILL)
+        case "hang":
+            await anyio.sleep_forever()
+        case "picture":
+            picture = types.ImageContent(data=PNG, mime_type="image/jpeg")
+            sound = types.AudioContent(data="AAAA", mime_type="audio/wav")
+            return result(content=[text("A chart."), picture, sound])
+        case "report":
+            return result(content=[text("Two rows.")], structured_content={"rows": [1, 2]})
+        case "fail":
+            return result(content=[text(f"No access with {secret}")], is_error=True)
+    return result(content=[text(f"{params.name} {json.dumps(arguments)}")])
+
+
+async def main():
+    server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+    if len(sys.argv) == 1:
+        async with stdio_server() as streams:
+            return await server.run(*streams, server.create_initialization_options())
+    import uvicorn
+
+    listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
+    print(listener.getsockname()[1], flush=True)
+    config = uvicorn.Config(server.streamable_http_app(), log_level="critical")
+    await uvicorn.Server(config).serve([listener])
+
+
+if __name__ == "__main__":
+    anyio.run(main)
