@@ -15,6 +15,7 @@ class Card:
     model: str  # as last used, which after a fallback is not the state's
     activity: str = "idle"
     usage: Usage = field(default_factory=Usage)
+    tree_usage: Usage = field(default_factory=Usage)
     retries: int = 0
     fallbacks: int = 0
     busy: bool = False
@@ -36,7 +37,7 @@ class Board:
     def catch_up(self, agent: Agent) -> None:
         """Fill in what can be known of an agent that was there first."""
         card = self.cards[agent.id]
-        card.usage, card.activity = agent.usage, "unknown"
+        card.usage, card.tree_usage, card.activity = agent.usage, agent.tree_usage, "unknown"
         self.total += card.usage
 
     def apply(self, event: events.Event) -> str | None:
@@ -52,11 +53,18 @@ class Board:
             return self._retire(card)
         else:
             if isinstance(event, events.ApiResponse | events.ApiError):
-                card.usage += event.usage
-                self.total += event.usage
+                self._spend(card, event.usage)
             _note(card, event)
             _follow(card, event)
         return None
+
+    def _spend(self, card: Card, usage: Usage) -> None:
+        card.usage += usage
+        self.total += usage
+        member: Card | None = card
+        while member is not None and not member.closed:
+            member.tree_usage += usage
+            member = self.cards.get(member.parent_id or "")
 
     def _retire(self, card: Card) -> str | None:
         card.closed, card.busy = True, False

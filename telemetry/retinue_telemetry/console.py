@@ -3,7 +3,6 @@
 import atexit
 import os
 import sys
-from copy import copy
 from typing import TYPE_CHECKING, TextIO
 
 from retinue import Agent, StateError
@@ -78,7 +77,7 @@ class Console(Subscriber):
     def _view(self) -> "View":
         with self._lock:
             board = self._board
-            return [copy(card) for card in board.cards.values()], board.total, board.forgotten
+            return list(board.cards.values()), board.total, board.forgotten
 
     def _finish(self) -> None:
         if self._tree is not None:

@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
@@ -18,6 +19,9 @@ from .wording import counted, describe, dollars
 
 View = tuple[list[Card], Usage, int]  # the cards, the total, and how many cards have made way
 
+_TITLES = ("agent", "model", "activity", "tokens", "cost", "subtree")
+_WIDE = 100
+_GAP = 2
 _CELL_LENGTH = 200
 _MOST_INDENTS = 6
 
@@ -48,28 +52,30 @@ class LiveTree:
         width, height = self._console.size
         shown = _most_telling(cards, max(height - 4, 2))
         rows = list(_branches(shown, self._console.options.ascii_only))
-        # Figures keep their width; the words share what is left.
-        room = max(width - 27, 12)
-        names = min(max((len(g + c.name) for g, _, c in rows), default=5), room * 3 // 10)
-        models = min(max((len(card.model) for card in shown), default=5), room * 4 // 10)
-        widths = (max(names, 5), max(models, 5), max(room - max(names, 5) - max(models, 5), 1))
-        titles = ("agent", "model", "activity", "tokens", "cost")
-        lines: list[RenderableType] = [_row(widths, *(Text(title, "dim") for title in titles))]
+        subtrees = width >= _WIDE and any(card.tree_usage != card.usage for card in shown)
+        widths = _widths(rows, width, [10, 9, 9] if subtrees else [10, 9])
+        lines: list[RenderableType] = [_row(widths, (Text(title, "dim") for title in _TITLES))]
         for guide, under, card in rows:
-            lines.append(_row(widths, *_cells(guide, card)))
+            lines.append(_row(widths, _cells(guide, card)))
             if card.notice is not None:
                 lines.append(_notice(under, card, card.notice))
         lines.append(_summary(cards, total, forgotten, len(shown)))
         return Group(*lines)
 
 
-def _row(widths: tuple[int, int, int], *cells: Text) -> Table:
-    table = Table.grid(padding=(0, 2, 0, 0))
-    for width in widths:
-        table.add_column(width=width, no_wrap=True)
-    for width in (10, 9):
-        table.add_column(width=width, no_wrap=True, justify="right")
-    table.add_row(*cells)
+def _widths(rows: list[tuple[str, str, Card]], width: int, figures: list[int]) -> list[int]:
+    """Figures keep their width, and the three columns of words share what is left."""
+    room = max(width - sum(figures) - _GAP * (len(figures) + 2), 12)
+    names = min(max([5, *(len(guide + card.name) for guide, _, card in rows)]), room * 35 // 100)
+    models = min(max([5, *(len(card.model) for *_, card in rows)]), room * 45 // 100)
+    return [names, models, room - names - models, *figures]
+
+
+def _row(widths: list[int], cells: Iterator[Text]) -> Table:
+    table = Table.grid(padding=(0, _GAP, 0, 0))
+    for index, width in enumerate(widths):
+        table.add_column(width=width, no_wrap=True, justify="left" if index < 3 else "right")
+    table.add_row(*islice(cells, len(widths)))
     return table
 
 
@@ -87,6 +93,8 @@ def _cells(guide: str, card: Card) -> Iterator[Text]:
     yield Text(one_line(activity, _CELL_LENGTH), style)
     yield Text(f"{card.usage.total_tokens:,}")
     yield Text(dollars(card.usage).removeprefix("cost "))
+    if card.tree_usage != card.usage:
+        yield Text(dollars(card.tree_usage).removeprefix("cost "))
 
 
 def _notice(guide: str, card: Card, event: events.Event) -> Text:

@@ -74,6 +74,12 @@ class Lane:
         self._add_call(event)
         self._add_mark(event)
 
+    def adopt(self, child: events.AgentSpawned) -> None:
+        """Name a call after the first subagent that it starts."""
+        item = self._open.get(("tool", child.call_id))
+        if item is not None and "Subagent" not in item.facts:
+            item.label, item.facts["Subagent"] = f"{item.label}: {child.name}", child.name
+
     def abandon(self, time: float) -> None:
         """End the bars whose end is not in the log."""
         for item in self._open.values():

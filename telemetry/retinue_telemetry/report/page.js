@@ -44,10 +44,15 @@ function prepare(lane) {
   lane.up = lane.parent === null ? null : run.lanes[lane.parent];
   lane.depth = lane.up ? lane.up.depth + 1 : 0;
   lane.up?.children.push(lane);
+  for (let above = lane.up; above; above = above.up) {
+    const [from, to] = above.below ?? [Infinity, 0];  // when its descendants lived
+    above.below = [Math.min(from, lane.start), Math.max(to, lane.end)];
+  }
   lane.trouble = lane.items.some(
     (item) => ["error", "unfinished"].includes(item.status) || item.kind === "fallback");
   const labels = new Set(lane.items.map((item) => item.label));
-  lane.words = [lane.name, lane.id, lane.metadata, ...lane.models, ...labels].join("\n").toLowerCase();
+  lane.words = [lane.metadata, ...lane.models, ...labels].join("\n").toLowerCase();
+  lane.identity = `${lane.name}\n${lane.id}`.toLowerCase();
   const ends = [0];  // bars that overlap go on tracks of their own
   for (const item of lane.items) {
     item.track = 0;
@@ -69,7 +74,8 @@ function arrange() {
   const query = byId("filter").value.trim().toLowerCase(), trouble = byId("trouble").checked;
   const kept = new Set();
   for (const lane of run.lanes) {
-    if (!lane.words.includes(query) || (trouble && !lane.trouble)) continue;
+    lane.named = lane.identity.includes(query) || lane.up?.named;  // a name brings its subtree
+    if (!(lane.named || lane.words.includes(query)) || (trouble && !lane.trouble)) continue;
     for (let member = lane; member && !kept.has(member); member = member.up) kept.add(member);
   }
   const stacked = (lanes) =>
@@ -111,10 +117,10 @@ function draw(afresh = true) {
 }
 
 function drawAxis(scale) {
-  const least = 70 / Math.max(scale, 1e-9), power = 10 ** Math.floor(Math.log10(least));
+  const least = 70 / Math.max(scale, 1e-9);
   const [unit, size] = least > 1800 ? ["h", 3600] : least > 30 ? ["min", 60] : ["s", 1];
-  const step = [1, 2, 5, 10].map((n) => n * (size > 1 ? size * 10 ** Math.floor(Math.log10(least / size)) : power))
-    .find((candidate) => candidate >= least);
+  const power = size * 10 ** Math.floor(Math.log10(least / size));
+  const step = power * [1, 2, 5, 10].find((n) => n * power >= least);
   const first = Math.floor(view.from / step), ticks = [];
   for (let n = first; n * step < view.from + view.span; n++) {
     const tick = element("span", "", `${+(n * step / size).toFixed(5)} ${unit}`);
@@ -153,8 +159,13 @@ function drawLane(lane, scale) {
 
 function drawTrack(lane, scale) {
   const track = element("div", "track"), edge = view.span * scale, taken = new Set();
+  if (lane.below) {
+    const [left, right] = lane.below.map((at) => Math.max(-9, Math.min((at - view.from) * scale, edge)));
+    const extent = track.appendChild(element("div", "extent"));
+    Object.assign(extent.style, { left: `${left}px`, width: `${right - left}px` });
+  }
   for (const item of lane.items) {
-    const left = Math.max((item.start - view.from) * scale, -20);
+    const left = Math.max((item.start - view.from) * scale, item.end === null ? -20 : -2);
     const right = Math.min(((item.end ?? item.start) - view.from) * scale, edge + 20);
     if (right < -6 || left > edge + 6) continue;
     // Of look-alikes within one pixel, one is enough until the reader zooms in.

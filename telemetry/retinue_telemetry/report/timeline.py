@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from retinue import StateError, Usage
-from retinue.events import ApiError, ApiResponse, Event, EventsDropped
+from retinue.events import AgentSpawned, ApiError, ApiResponse, Event, EventsDropped
 
 from ..content import without_content
 from .lane import TEXT_LENGTH, Item, Lane, shown
@@ -52,6 +52,8 @@ def timeline(events: Iterable[Event], content: bool) -> dict[str, Any]:
                 models[f"{event.provider}:{event.model}"],
             ):
                 spending.count(event.usage)
+        elif isinstance(event, AgentSpawned) and event.parent_id in lanes:
+            lanes[event.parent_id].adopt(event)
         elif isinstance(event, EventsDropped):
             dropped += event.count
     start = min((lane.start for lane in lanes.values()), default=0.0)
