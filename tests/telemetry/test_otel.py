@@ -64,6 +64,22 @@ async def test_a_background_task_nests_under_the_call_that_has_returned(
     assert "invoke_agent lead > execute_tool task > invoke_agent a > chat m" in paths
 
 
+async def test_a_turn_nests_under_whoever_asked_for_it(tracing, collector, team, server, spawn):
+    async def consult(context: ToolContext) -> str:
+        context.agent.spawn("mock", name="later")
+        return (await peer.ask("hi")).text
+
+    peer, lead = team.spawn("mock", name="peer"), spawn(name="lead", tools=[consult])
+    server.script(Call("consult"), "done")
+    await lead.ask("go")
+    with collector.tracer.start_as_current_span("job"):
+        await lead.children[0].ask("hi")
+    assert {span.path for span in collector.spans()} >= {
+        "invoke_agent lead > execute_tool consult > invoke_agent peer",
+        "job > invoke_agent later",
+    }
+
+
 async def test_concurrent_and_streamed_turns_keep_their_own_traces(tracing, collector, team):
     agent = team.spawn("mock:m")
 

@@ -131,7 +131,10 @@ class OpenTelemetry(Subscriber):
         if event.prompt:
             own["gen_ai.input.messages"] = attributes.messages("user", event.prompt)
         # A background task starts after its call has returned, so `origin` remembers the call.
-        parent, agent.origin = agent.origin, None
+        origin, agent.origin = agent.origin, None
+        parent = self._call_context(event.caller_id, event.call_id)
+        if parent is None and event.call_id is not None:
+            parent = origin
         # A generated id would give every span a name of its own.
         subject = "" if agent.name == event.runtime_id else agent.name
         agent.turn = self._start(agent, event, subject, parent, own)
