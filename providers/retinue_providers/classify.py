@@ -1,13 +1,14 @@
 """What a failure means: one classification for every wire, in or out of a stream."""
 
 import math
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from .errors import ErrorKind, ProviderError
-from .jsontext import parse
+from .jsontext import mend, parse
 
 _KIND_OF_STATUS: Mapping[int, ErrorKind] = {
     401: "auth",
@@ -24,7 +25,11 @@ _STATUS_OF_CODE = {
     code: status
     for status, codes in {
         400: "invalid_request_error invalid_prompt invalid_argument failed_precondition "
-        "tool_use_failed content_filter content_policy_violation invalid_image",
+        "tool_use_failed content_filter content_policy_violation bio_policy "
+        "misalignment_policy_violation data_residency_mismatch invalid_image invalid_image_format "
+        "invalid_base64_image invalid_image_url invalid_image_mode image_too_large image_too_small "
+        "image_parse_error image_content_policy_violation image_file_too_large empty_image_file "
+        "unsupported_image_media_type failed_to_download_image image_file_not_found",
         401: "authentication_error invalid_api_key unauthenticated",
         402: "billing_error",
         403: "permission_error permission_denied",
@@ -49,7 +54,10 @@ _CONTEXT_PHRASES = (
     "exceeds the context window",
     "exceeds the available context size",
     "input is too long",
+    "maximum prompt length",
+    "longer than the maximum model length",
 )
+_QUOTA_PHRASE = "credit balance is too low"  # Anthropic's, in a 400 with no code of its own
 _REMEDIES: Mapping[ErrorKind, str] = {
     "auth": " Check the key or token.",
     "not_found": " Check the model's name and the base URL.",
@@ -75,19 +83,19 @@ def classify(
     message = str(error.get("message") or error.get("detail") or document or "(no body)")
     if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
         message += f": {metadata['raw']}"
-    status = status or _implied_status(error, codes)
+    lowered = message.lower()
+    too_long = any(phrase in lowered for phrase in _CONTEXT_PHRASES)
+    status = status or _implied_status(error, codes) or (400 if too_long else 500)
     kind: ErrorKind
-    if _QUOTA_CODES.intersection(codes):
+    if _QUOTA_CODES.intersection(codes) or _spent_for_the_day(error):
         kind = "quota"
-    elif _CONTEXT_CODES.intersection(codes) or (
-        status in (400, 413, 422) and any(words in message.lower() for words in _CONTEXT_PHRASES)
-    ):
+    elif _CONTEXT_CODES.intersection(codes) or (too_long and status in (400, 413, 422)):
         kind = "context_length"
     else:
-        kind = kind_of_status(status)
+        kind = "quota" if status == 400 and _QUOTA_PHRASE in lowered else kind_of_status(status)
     return ProviderError(
         kind,
-        f"HTTP {status}: {message.rstrip('.')}.{_REMEDIES.get(kind, '')}",
+        f"HTTP {status}: {mend(message).rstrip('.')}.{_REMEDIES.get(kind, '')}",
         status=status,
         retry_after=_retry_after(headers or {}, error),
     )
@@ -107,20 +115,33 @@ def _error_object(document: Any) -> dict[str, Any]:
     return document if isinstance(document, dict) else {"message": document}
 
 
-def _implied_status(error: Mapping[str, Any], codes: list[str]) -> int:
-    for value in (error.get("status_code"), *codes):
-        if str(value).isdecimal() and 400 <= int(str(value)) <= 599:
-            return int(str(value))
+def _implied_status(error: Mapping[str, Any], codes: list[str]) -> int | None:
+    for value in (str(error.get("status_code")), *codes):
+        if re.fullmatch(r"[45][0-9][0-9]", value):
+            return int(value)
     if _CONTEXT_CODES.intersection(codes):
         return 400
-    return next((_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE), 500)
+    return next((_STATUS_OF_CODE[code] for code in codes if code in _STATUS_OF_CODE), None)
+
+
+def _objects(holder: Mapping[str, Any], key: str) -> list[dict[str, Any]]:
+    items = holder.get(key)
+    return [item for item in items if isinstance(item, dict)] if isinstance(items, list) else []
+
+
+def _spent_for_the_day(error: Mapping[str, Any]) -> bool:
+    """Gemini has one code for every limit, and names the one that was hit in the details."""
+    return any(
+        "PerDay" in str(violation.get("quotaId"))
+        for detail in _objects(error, "details")
+        for violation in _objects(detail, "violations")
+    )
 
 
 def _retry_after(headers: Mapping[str, str], error: Mapping[str, Any]) -> float | None:
     candidates = [(headers.get("retry-after-ms"), 1000), (headers.get("retry-after"), 1)]
-    if isinstance(details := error.get("details"), list):
-        delays = (detail.get("retryDelay") for detail in details if isinstance(detail, dict))
-        candidates += [(str(delay).removesuffix("s"), 1) for delay in delays]
+    delays = (detail.get("retryDelay") for detail in _objects(error, "details"))
+    candidates += [(str(delay).removesuffix("s"), 1) for delay in delays]
     for text, per_second in candidates:
         with suppress(ValueError):
             if text and math.isfinite(delay := float(text) / per_second):

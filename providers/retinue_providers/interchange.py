@@ -19,7 +19,10 @@ from .quirks import Quirks
 from .route import Route
 
 _ROLES = {"model": "assistant", "developer": "system"}
-_UNPORTABLE = ("thinking", "redacted_thinking", "server_tool_use", "mcp_tool_use")
+_UNPORTABLE = frozenset(
+    "thinking redacted_thinking server_tool_use mcp_tool_use reasoning web_search_call "
+    "file_search_call code_interpreter_call mcp_call mcp_list_tools".split()
+)
 
 
 def import_history(messages: Iterable[Message | Mapping[str, Any]]) -> tuple[list[Message], str]:
@@ -31,9 +34,11 @@ def import_history(messages: Iterable[Message | Mapping[str, Any]]) -> tuple[lis
     for index, item in enumerate(messages):
         try:
             if isinstance(item, Message):
-                read.append(item)
-            elif "parts" in item and all("type" in part for part in item["parts"]):
+                read.append(_checked(item))
+            elif _is_stored(item := _plain(item)):
                 read.append(msgspec.convert(item, Message))
+            elif item.get("type", "message") != "message":
+                _add_item(read, item)
             elif (role := _ROLES.get(item["role"], item["role"])) == "system":
                 system += [p.text for p in _parts(item.get("content")) if isinstance(p, Text)]
             else:
@@ -48,15 +53,48 @@ def import_history(messages: Iterable[Message | Mapping[str, Any]]) -> tuple[lis
     return repair(read), "\n\n".join(system)
 
 
+def _checked(message: Message) -> Message:
+    if message.role not in ("user", "assistant", "tool"):
+        raise ValueError(f"its role is {message.role!r}")
+    if not all(isinstance(part, Part) for part in message.parts):
+        raise ValueError("one of its parts is not from retinue.messages, an Image or a Document")
+    return message
+
+
+def _plain(item: Any) -> Mapping[str, Any]:
+    """Conversations kept by hand often hold the SDKs' own objects among the dicts."""
+    plain = item.model_dump(exclude_none=True) if hasattr(item, "model_dump") else item
+    if not isinstance(plain, Mapping):
+        raise ValueError(f"it has a {type(item).__name__} in place of a dict")
+    return plain
+
+
+def _is_stored(item: Mapping[str, Any]) -> bool:
+    return "parts" in item and all(isinstance(p, Mapping) and "type" in p for p in item["parts"])
+
+
+def _add_item(read: list[Message], item: Mapping[str, Any]) -> None:
+    """Add an item of a Responses list, where the calls of one step stand one by one."""
+    if item["type"] == "function_call":
+        call = _call(item.get("call_id"), item["name"], item.get("arguments"))
+        before = read.pop().parts if read and read[-1].role == "assistant" else ()
+        read.append(Message("assistant", (*before, call)))
+    elif item["type"] == "function_call_output":
+        read.append(Message("tool", (_result(item["call_id"], _parts(item["output"]), False),)))
+    elif item["type"] not in _UNPORTABLE:
+        raise ValueError(f"its type is {item['type']!r}")
+
+
 def _message(role: str, item: Mapping[str, Any]) -> Message:
     parts = _parts(item["content"] if "content" in item else item.get("parts"))
     if role == "tool":
         return Message("tool", (_result(item["tool_call_id"], parts, False),))
     if role not in ("user", "assistant"):
         raise ValueError(f"its role is {role!r}")
-    if not item.keys() & {"content", "parts", "tool_calls"}:
+    if not item.keys() & {"content", "parts", "tool_calls", "refusal"}:
         raise KeyError("content")
-    for call in item.get("tool_calls") or ():
+    parts += _parts(item.get("refusal"))
+    for call in map(_plain, item.get("tool_calls") or ()):
         function = call["function"]
         parts.append(_call(call.get("id"), function["name"], function.get("arguments")))
     return Message("user" if role == "user" else "assistant", tuple(parts))
@@ -81,7 +119,7 @@ def _parts(content: Any) -> list[Part]:
 def _part(block: Any) -> Part | None:
     if isinstance(block, str):
         return Text(block)
-    match block.get("type", "text"):
+    match (block := _plain(block)).get("type", "text"):
         case "text" | "input_text" | "output_text":
             return Text(block["text"])
         case "refusal":
@@ -91,11 +129,14 @@ def _part(block: Any) -> Part | None:
         case "tool_result":
             content = _parts(block.get("content"))
             return _result(block["tool_use_id"], content, bool(block.get("is_error")))
-        case "image_url":
+        case "image_url" | "input_image":
             image = block["image_url"]
             return Image(_remote(image if isinstance(image, str) else image["url"]))
         case "file":
             return Document(_remote(block["file"]["file_data"]), name=block["file"].get("filename"))
+        case "input_file":
+            source = block.get("file_url") or block["file_data"]
+            return Document(_remote(source), name=block.get("filename"))
         case "image" | "document" as kind:
             source = block["source"]
             if source["type"] == "text":
@@ -172,8 +213,9 @@ def export_history(
 
     if style not in ("openai", "anthropic"):
         raise StateError("history.invalid", 'The style is "openai" or "anthropic".')
-    messages = repair(list(history))
-    quirks = Quirks(r"[a-zA-Z0-9_-]{1,40}", media_in_results=style == "anthropic")
+    messages, _ = import_history(history)
+    rich = style == "anthropic"
+    quirks = Quirks(r"[a-zA-Z0-9_-]{1,40}", media_in_results=rich, document_urls=rich)
     nowhere = Link(Route("mock", "export"), None, None, 0)
     fitted = portable(Request(messages), nowhere, quirks).messages
     fitted = [message for message in fitted if message.note != "filler"]

@@ -22,7 +22,12 @@ _SIGNATURES = (
     (8, b"WEBP", "image/webp"),
     (0, b"%PDF", "application/pdf"),
 )
-_SUFFIXES = {".png": "image/png", ".gif": "image/gif", ".webp": "image/webp"}
+_SUFFIXES = {
+    ".png": "image/png",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+    ".pdf": "application/pdf",
+}
 
 
 class Media(Struct, frozen=True, omit_defaults=True):
@@ -61,8 +66,9 @@ class Media(Struct, frozen=True, omit_defaults=True):
                     data = file.read()
                 force_setattr(self, "name", self.name or os.path.basename(source))
         except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
             raise StateError(
-                "media.invalid", f"Cannot read {source[:200]!r}: {error}. Check the source."
+                "media.invalid", f"Cannot read {source[:200]!r}: {cause}. Check the source."
             ) from None
         force_setattr(self, "data", data)
 

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
+from zlib import crc32
 
 from .catalog import ProviderSpec
 from .draft import Draft
@@ -22,6 +23,7 @@ _FORMATS = {
     "uri": "https://example.com/mock",
 }
 _MOST_VALUES = 10_000
+_DIMENSIONS = 64
 
 
 class MockProvider(Provider):
@@ -36,6 +38,21 @@ class MockProvider(Provider):
         read = sum(len(message.text.split()) for message in request.messages)
         draft.usage = Usage(read + len(request.system.split()), len(words))
         await draft.publish()
+
+    async def embed(
+        self, texts: Sequence[str], model: str, link: Link, draft: Draft
+    ) -> list[list[float]]:
+        draft.usage = Usage(sum(len(text.split()) for text in texts))
+        return [_word_counts(text) for text in texts]
+
+
+def _word_counts(text: str) -> list[float]:
+    """A unit vector. Texts are close when they share words, whatever they mean."""
+    counts = [0] * _DIMENSIONS
+    for word in re.findall(r"\w+", text.lower()) or [text]:
+        counts[crc32(word.encode()) % _DIMENSIONS] += 1
+    length = math.hypot(*counts)
+    return [count / length for count in counts]
 
 
 class _Sampler:

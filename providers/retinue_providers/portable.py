@@ -5,8 +5,9 @@ caches warm and signatures valid.
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
+from typing import Any
 from zlib import crc32
 
 from msgspec.structs import replace
@@ -18,21 +19,34 @@ from .media import Document, Image
 from .messages import TOOL_NAME, Message, Part, Text, Thinking, ToolCall, ToolResult, user_note
 from .provider import Request
 from .quirks import Quirks
-from .schemas import schema_instructions
+from .schemas import is_recursive, schema_instructions, strict_schema
 
 _OPENING = user_note("filler", "(The conversation begins.)")
 _GO_ON = user_note("filler", "Continue.")
 _ACKNOWLEDGED = Message("assistant", (Text("(I have the tool results.)"),))
 
 
+class Fitted(Request, frozen=True):
+    """A request as one endpoint takes it."""
+
+    preamble: Any = None  # what vendor-specific params put before the messages
+
+
 def portable(request: Request, link: Link, quirks: Quirks) -> Request:
-    native = quirks.schema_mode == "always" or (
-        quirks.schema_mode == "without_tools" and not request.tools
+    system, schema = request.system, request.output_schema
+    if schema is not None and not _has_schema_mode(schema, bool(request.tools), quirks):
+        system, schema = schema_instructions(system, schema), None
+    preamble = (link.params.get("tools"), link.params.get("system"))
+    fitted = Fitted(request.messages, system, request.tools, schema, preamble)
+    return replace(fitted, messages=_Fitter(fitted, link, quirks).fit())
+
+
+def _has_schema_mode(schema: Mapping[str, Any], with_tools: bool, quirks: Quirks) -> bool:
+    if quirks.schema_mode == "never" or (quirks.schema_mode == "without_tools" and with_tools):
+        return False
+    return quirks.open_schemas or (
+        strict_schema(schema, require_all=False) is not None and not is_recursive(schema)
     )
-    if request.output_schema is not None and not native:
-        system = schema_instructions(request.system, request.output_schema)
-        request = replace(request, system=system, output_schema=None)
-    return replace(request, messages=_Fitter(request, link, quirks).fit())
 
 
 class Prefix:
@@ -46,7 +60,9 @@ class Prefix:
     def after(self, messages: Sequence[Message]) -> str:
         """The checksum, as a suffix for an origin. `messages` may only grow between calls."""
         if self._sum is None:
-            self._sum = crc32(encode((self._request.system, self._request.tools)))
+            request = self._request
+            preamble = request.preamble if isinstance(request, Fitted) else None
+            self._sum = crc32(encode((request.system, request.tools, preamble)))
         for message in messages[self._read :]:
             self._sum = crc32(encode((message.role, message.parts)), self._sum)
         self._read = len(messages)
@@ -75,6 +91,8 @@ class _Fitter:
             else:
                 if not out:
                     out.append(_OPENING)
+                elif out[-1].role == "assistant" and self._took_over(index):
+                    out.append(_GO_ON)
                 if plain and message.stop != "pause":
                     out.append(message)
                 elif not (fitted := self._assistant(index, message)).is_empty:
@@ -82,6 +100,10 @@ class _Fitter:
         if not out or (out[-1].role == "assistant" and out[-1].stop != "pause"):
             out.append(_GO_ON)
         return out
+
+    def _took_over(self, index: int) -> bool:
+        """Whether a message answered the `_GO_ON` that stood in for another model's pause."""
+        return self._source[index - 1].stop == "pause" and self._out[-1].stop != "pause"
 
     def _add_user(self, message: Message) -> None:
         if not self._quirks.user_after_tool and self._out and self._out[-1].role == "tool":
@@ -138,7 +160,8 @@ class _Fitter:
             if media and not self._quirks.media_in_results:
                 attached += [Text(f"Returned by {call.name}:"), *media]
                 text, media = f"{text}\n(The attachments follow.)".lstrip(), ()
-            text = text if text.strip() else "(no output)"
+            if not text.strip():
+                text = "(The result is attached.)" if media else "(no output)"
             if (call.id, call.name, text) != (result.call_id, result.name, result.text) or media:
                 result = ToolResult(call.id, call.name, text, result.outcome, media)
             results.append(result)

@@ -13,9 +13,12 @@ from .link import Link
 
 class Quirks(Struct, frozen=True):
     call_id: str = r".+"  # what the id of a call made elsewhere must match
-    sampling: bool = True  # takes temperature and top_p
+    sampling: bool = True  # takes temperature and top_p; at the effort "none", every model does
+    stop: bool = True  # takes stop sequences
     thinking: Literal["effort", "budget", "adaptive", "toggle", "unified", "none"] = "effort"
     least_thinking: str | int | None = None  # what "off" becomes; None leaves it unsaid
+    default_thinking: str | None = None  # the effort when none is asked for, where it matters
+    thinking_with_tools: bool = True
     max_tokens_field: str = "max_tokens"
     default_max_tokens: int | None = None
     images: bool = True
@@ -23,11 +26,22 @@ class Quirks(Struct, frozen=True):
     document_urls: bool = True
     media_in_results: bool = True
     schema_mode: Literal["always", "without_tools", "never"] = "always"
+    open_schemas: bool = True  # its schema mode takes recursion and objects with free keys
     user_after_tool: bool = True
     reasoning_with_calls: bool = False  # wants reasoning_content on every message that calls
     plain_reasoning: bool = False  # takes back Responses reasoning that is not encrypted
     signed_calls: bool = False
     prefix_bound: bool = False  # thinking is valid only after the very prefix it was made with
+
+
+_OPENAI = r"^(chat|responses) .* "
+_REASONER = r"(o\d|gpt-(?!35)([5-9]|\d\d))"
+_MAINLINE = r"(?!\S*(pro|codex|chat))"
+_OPENROUTER = r"^chat (openrouter |\S+ openrouter\.ai )"
+
+
+def _claude_before_4(minor: int) -> str:
+    return rf"^anthropic .*claude-(3|[a-z]+-4([-.][0-{minor - 1}])?([-@]\d{{8}}|$))"
 
 
 # Each pattern is searched in "<wire> <provider> <host> <model>".
@@ -38,37 +52,47 @@ _ROWS: tuple[tuple[str, dict[str, Any]], ...] = (
             call_id=r"[a-zA-Z0-9_-]+",
             thinking="adaptive",
             prefix_bound=True,
+            open_schemas=False,
             default_max_tokens=32000,
         ),
     ),
-    (r"^anthropic .* claude-", dict(sampling=False)),
-    (
-        r"^anthropic .* claude-(3|\w+-4(-[0-6])?(-\d{8}|$))",
-        dict(sampling=True, least_thinking="disabled"),
-    ),
-    (r"^anthropic .* claude-(3|\w+-4(-[0-5])?(-\d{8}|$))", dict(thinking="budget")),
-    (r"^anthropic .* claude-(3|\w+-4(-0)?(-\d{8}|$))", dict(schema_mode="never")),
-    (r"^anthropic .* claude-3-(?!7)", dict(thinking="none", default_max_tokens=4096)),
+    (r"^anthropic .*claude-", dict(sampling=False)),
+    (_claude_before_4(7), dict(sampling=True, least_thinking="disabled")),
+    (_claude_before_4(6), dict(thinking="budget")),
+    (_claude_before_4(1), dict(schema_mode="never")),
+    (r"^anthropic .*claude-3(?![-.]7)", dict(thinking="none", default_max_tokens=4096)),
+    (r"^anthropic .*claude-sonnet-5[-.]5", dict(least_thinking="between_tools")),
     (r"^responses ", dict(call_id=r".{1,64}", max_tokens_field="max_output_tokens")),
     (r"^chat ", dict(call_id=r".{1,40}", media_in_results=False, document_urls=False)),
-    (r"^(chat|responses) .* (gpt-[34]|chatgpt-)\S*$", dict(thinking="none")),
-    (
-        r"^(chat|responses) .* (o\d|gpt-([5-9]|\d\d))\S*$",
-        dict(sampling=False, least_thinking="low"),
-    ),
-    (r"^(chat|responses) .* gpt-5(-mini|-nano)?(-\d{4}\S*)?$", dict(least_thinking="minimal")),
-    (
-        r"^(chat|responses) .* gpt-(5\.\d|[6-9])(?!\S*(pro|codex|astra))",
-        dict(least_thinking="none"),
-    ),
-    (r"^chat .* (o\d|gpt-([5-9]|\d\d))\S*$", dict(max_tokens_field="max_completion_tokens")),
-    (r"^chat (ollama|vllm|groq) ", dict(documents=False)),
+    (rf"{_OPENAI}(gpt-[34]|chatgpt-)", dict(thinking="none")),
+    (rf"{_OPENAI}{_REASONER}", dict(sampling=False, stop=False, least_thinking="low")),
+    (rf"^chat .* {_REASONER}", dict(max_tokens_field="max_completion_tokens")),
+    (rf"{_OPENAI}gpt-5(-mini|-nano)?(-\d{{4}}\S*)?$", dict(least_thinking="minimal")),
+    # Only models known to take "none" get it: "low" is valid on the rest.
+    (rf"{_OPENAI}gpt-(5\.\d|6-sol|6-luna){_MAINLINE}", dict(least_thinking="none")),
+    (rf"{_OPENAI}gpt-5\.[1-4]{_MAINLINE}", dict(default_thinking="none")),
+    (rf"^chat .* gpt-(5\.6|6-sol|6-luna){_MAINLINE}", dict(thinking_with_tools=False)),
+    (rf"{_OPENAI}gpt-\S*-chat", dict(thinking="none")),
     (r"^responses \S+ (api\.deepseek\.com|openrouter\.ai) ", dict(plain_reasoning=True)),
+    # These constrain the whole answer to a schema, which leaves the model no way to call a tool.
+    (r"^chat (ollama|vllm|groq) ", dict(documents=False, schema_mode="without_tools")),
     (r"^chat ollama ", dict(least_thinking="none")),
-    (r"^chat (openrouter |\S+ openrouter\.ai )", dict(thinking="unified")),
+    (r"^chat groq \S+ (?!\S*gpt-oss)", dict(thinking="none")),
+    (_OPENROUTER, dict(thinking="unified", least_thinking="none")),
+    (
+        rf"{_OPENROUTER}.*(gemini-[3-9]|codex|astra|-thinking|/o\d)",
+        dict(least_thinking="minimal"),
+    ),
+    (r"^(chat|responses) .*gpt-oss", dict(least_thinking="low")),
     (
         r"^chat (mistral |\S+ api\.mistral\.ai )",
-        dict(call_id=r"[a-zA-Z0-9]{9}", user_after_tool=False, thinking="none", documents=False),
+        dict(
+            call_id=r"[a-zA-Z0-9]{9}",
+            user_after_tool=False,
+            thinking="none",
+            documents=False,
+            schema_mode="without_tools",
+        ),
     ),
     (
         r"^chat (deepseek |\S+ api\.deepseek\.com )",

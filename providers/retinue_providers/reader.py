@@ -12,6 +12,7 @@ from .wire.adapter import Decoder
 MAX_RESPONSE_BYTES = 256 * 2**20
 
 _BOM = b"\xef\xbb\xbf"
+_FILLERS = (b"", b"[DONE]", b"null")  # gateways send these on any wire
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 # How long to wait for a trailing usage chunk, and for the end that lets a connection be reused.
 _PATIENCE_WHEN_COMPLETE = 3.0
@@ -38,9 +39,11 @@ async def read_answer(response: Response, decoder: Decoder) -> None:
             if not decoder.complete:
                 raise classify_response(response.status, {}, body)
         elif start.startswith(b"<"):
-            raise classify_response(response.status, {}, start)
+            page = await read_body(response, draft.link.idle_timeout, start)
+            raise classify_response(response.status, {}, page[: 2**16])
         else:
             await _read_stream(response, decoder, start)
+        _decode(lambda _: decoder.finish(), b"its last event")
     except ProviderError:
         # What came before the failure is shown however the bytes happened to be split.
         await draft.publish()
@@ -59,7 +62,7 @@ async def _read_start(response: Response, patience: float) -> bytes:
 
 async def _read_stream(response: Response, decoder: Decoder, chunk: bytes) -> None:
     draft, parser = decoder.draft, EventParser()
-    patience, start, size, understood = draft.link.idle_timeout, chunk[:2000], 0, False
+    patience, size, understood = draft.link.idle_timeout, 0, False
     while chunk:
         size += len(chunk)
         if size > MAX_RESPONSE_BYTES:
@@ -75,14 +78,18 @@ async def _read_stream(response: Response, decoder: Decoder, chunk: bytes) -> No
         try:
             chunk = await response.read(patience)
         except ProviderError:
-            if not decoder.complete:
+            if not decoder.complete and not parser.stray.startswith(b"{"):
                 raise
             chunk = b""
-    _feed(decoder, [event for event in parser.finish() if _is_whole(event[1])])
+    last = [(name, data.strip()) for name, data in parser.finish()]
+    _feed(decoder, [(name, data) for name, data in last if data == b"[DONE]" or _is_whole(data)])
     if decoder.complete:
         return
-    if start and not understood and not start.startswith((b":", b"d", b"e", b"id:", b"retry:")):
-        raise classify_response(response.status, {}, start)
+    stray = bytes(parser.stray).strip()
+    if stray.startswith((b"{", b"[")) and _is_whole(stray):
+        raise classify(parse(stray))  # Gemini breaks off with a bare JSON error
+    if not (understood or b"data".startswith(stray) or b"event".startswith(stray)):
+        raise classify_response(response.status, {}, stray)
     raise ProviderError("connection", "The stream ended before the answer did.")
 
 
@@ -99,7 +106,7 @@ def _is_whole(data: bytes) -> bool:
     try:
         parse(data)
     except (ValueError, RecursionError):
-        return data.strip() == b"[DONE]"
+        return False
     return True
 
 
@@ -120,7 +127,7 @@ def _decode(feed: Callable[[bytes], None], data: bytes, skippable: bool = False)
     except RecursionError:
         problem = "its JSON is nested too deeply"
     except _MALFORMED as error:
-        if skippable or not data.strip():
+        if skippable or data.strip() in _FILLERS:
             return
         problem = f"{error}, in {data[:2000].decode(errors='replace')}"
     raise ProviderError("protocol", f"The server's answer cannot be read: {problem}")

@@ -1,6 +1,7 @@
 """JSON Schema, adjusted to what the vendors accept."""
 
 from collections.abc import Callable, Mapping
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from .frozen import thaw
@@ -14,8 +15,9 @@ _NESTED = ("items", "additionalProperties", "not", "prefixItems", *_COMBINERS)
 # Constrained decoders refuse these, so they are described instead. The answer is still validated.
 _CONSTRAINTS = frozenset(
     "minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength minItems "
-    "maxItems uniqueItems pattern format default".split()
+    "maxItems uniqueItems pattern format default examples deprecated contentEncoding".split()
 )
+_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _STRICT_KEYWORDS = frozenset(
     "type title description enum const properties required additionalProperties items anyOf "
     "$ref $defs definitions".split()
@@ -64,9 +66,28 @@ def portable_schema(schema: Mapping[str, Any]) -> Schema:
             node["items"] = {}
 
     walk(root, visit)
+    inlined, used = str(schema.get("$ref", "#")), _references(root)
     if b'"$ref"' not in encode(root):
         root.pop("$defs", None)
+    elif not any(f"{target}/".startswith(f"{inlined}/") for target in used):
+        root.get("$defs", {}).pop(inlined.removeprefix("#/$defs/"), None)
     return root
+
+
+def _references(schema: Any) -> set[str]:
+    nodes: list[Schema] = []
+    walk(schema, nodes.append)
+    return {node["$ref"] for node in nodes if isinstance(node.get("$ref"), str)}
+
+
+def is_recursive(schema: Mapping[str, Any]) -> bool:
+    root = thaw(schema)
+    leads_to = {target: _references(follow(root, {"$ref": target})) for target in _references(root)}
+    try:
+        TopologicalSorter(leads_to).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def tool_schema(schema: Mapping[str, Any]) -> Schema:
@@ -87,12 +108,13 @@ def tool_schema(schema: Mapping[str, Any]) -> Schema:
 def strict_schema(schema: Mapping[str, Any], *, require_all: bool) -> Schema | None:
     """The closed form that constrained decoding needs, or None if closing changes the meaning."""
     root: Schema = thaw(schema)
-    closable = True
+    closable = "anyOf" not in root and "oneOf" not in root
 
     def visit(node: Schema) -> None:
         nonlocal closable
         if moved := {key: node.pop(key) for key in sorted(_CONSTRAINTS & node.keys())}:
             node["description"] = f"{node.get('description', '')} {encode(moved).decode()}".strip()
+        _spell_out(node, lone_refs=require_all)
         if not node.keys() <= _STRICT_KEYWORDS or node.keys() <= {"title", "description"}:
             closable = False
         if _has_type(node, "object"):
@@ -103,6 +125,22 @@ def strict_schema(schema: Mapping[str, Any], *, require_all: bool) -> Schema | N
 
     walk(root, visit)
     return root if closable else None
+
+
+def _spell_out(node: Schema, lone_refs: bool) -> None:
+    """Say the same in the few forms that constrained decoders know."""
+    node.pop("discriminator", None)
+    if "oneOf" in node and "anyOf" not in node:
+        node["anyOf"] = node.pop("oneOf")
+    if lone_refs and "$ref" in node and len(node) > 1 and "anyOf" not in node:
+        node["anyOf"] = [{"$ref": node.pop("$ref")}]
+    if "type" not in node:
+        values = [node["const"]] if "const" in node else node.get("enum", ())
+        names = {_TYPE_NAMES.get(type(value)) for value in values}
+        if "properties" in node:
+            node["type"] = "object"
+        elif len(names) == 1 and None not in names:
+            node["type"] = names.pop()
 
 
 def schema_instructions(system: str, schema: Mapping[str, Any]) -> str:

@@ -43,6 +43,11 @@ class _Embedding(Errand):
             raise ProviderError(
                 "protocol", f"{len(vectors)} vectors came back for {len(self.batch)} texts."
             )
+        size = len((self.vectors or vectors)[0])
+        if not all(v and len(v) == size and isinstance(v[0], int | float) for v in vectors):
+            raise ProviderError(
+                "protocol", "The vectors are not lists of numbers of one length: check the model."
+            )
         self.vectors += vectors
 
 

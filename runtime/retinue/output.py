@@ -15,7 +15,7 @@ from .typed_json import convert, schema_of
 
 CORRECTIONS = 2
 
-_FENCED = re.compile(r"```(?:json)?\s*\n(.*)```", re.DOTALL | re.IGNORECASE)
+_FENCED = re.compile(r"```(?:json)?[ \t]*\r?\n(.*)```", re.DOTALL | re.IGNORECASE)
 _WRAPPER = "value"
 
 
@@ -38,8 +38,8 @@ class Output:
                 "dataclass, a TypedDict, a pydantic model or a JSON Schema.",
             ) from None
         # The vendors' schema modes take only an object at the root.
-        self._wrapped = schema.get("type") != "object" and "properties" not in schema
-        self.schema = _wrap(schema) if self._wrapped else schema
+        self._wrapped = schema.get("type", "object" if "properties" in schema else "") != "object"
+        self.schema = _wrap(schema) if self._wrapped else schema | {"type": "object"}
 
     def check(self, text: str, stop: Stop) -> str | None:
         """Take the value from an answer, or return what to tell the model. Raises OutputError."""
@@ -80,8 +80,8 @@ def _wrap(schema: dict[str, Any]) -> dict[str, Any]:
     root = {"type": "object", "properties": {_WRAPPER: inner}, "required": [_WRAPPER], **hoisted}
 
     def repoint(node: dict[str, Any]) -> None:
-        if node.get("$ref") == "#":
-            node["$ref"] = f"#/properties/{_WRAPPER}"
+        if "$ref" in node and re.match(r"#($|/(?!\$defs/|definitions/))", node["$ref"]):
+            node["$ref"] = f"#/properties/{_WRAPPER}{node['$ref'][1:]}"
 
     walk(root, repoint)
     return root
@@ -100,8 +100,9 @@ def _schema_validator(schema: dict[str, Any]) -> Callable[[Any], Any]:
     from jsonschema import Draft202012Validator, SchemaError
     from jsonschema.exceptions import best_match
     from jsonschema.validators import validator_for
-    from referencing import Registry
+    from referencing import Registry, Resource
     from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
 
     kind = validator_for(schema, Draft202012Validator)
     try:
@@ -109,9 +110,16 @@ def _schema_validator(schema: dict[str, Any]) -> Callable[[Any], Any]:
     except SchemaError as error:
         raise TypeError(f"the schema is invalid: {error.message}") from None
 
+    resolver = Registry().resolver_with_root(Resource.from_contents(schema, DRAFT202012))
+
     def require_local(node: dict[str, Any]) -> None:
-        if not str(node.get("$ref", "#")).startswith("#"):
+        reference = node.get("$ref", "#")
+        if not reference.startswith("#"):
             raise TypeError("a $ref points outside the schema")
+        try:
+            resolver.lookup(reference)
+        except Unresolvable:
+            raise TypeError(f"the $ref {reference!r} leads nowhere") from None
 
     walk(schema, require_local)
     validator = kind(schema, registry=Registry())  # an empty registry fetches nothing

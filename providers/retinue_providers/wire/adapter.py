@@ -32,6 +32,9 @@ class Decoder:
         """Read a plain JSON answer."""
         raise NotImplementedError
 
+    def finish(self) -> None:
+        """Settle what only the whole answer can decide."""
+
 
 class Wire(Struct, frozen=True):
     name: str
@@ -51,10 +54,10 @@ def sampling(link: Link, quirks: Quirks, top_p: str = "top_p", stop: str | None 
     params, fields = link.params, {}
     if limit := params.get("max_tokens", quirks.default_max_tokens):
         fields[quirks.max_tokens_field] = limit
-    if quirks.sampling:
+    if quirks.sampling or (thinking_level(link, quirks) or quirks.default_thinking) == "none":
         names = {"temperature": "temperature", "top_p": top_p}
         fields |= {names[name]: params[name] for name in names if name in params}
-    if stop and (sequences := params.get("stop")):
+    if stop and quirks.stop and (sequences := params.get("stop")):
         fields[stop] = [sequences] if isinstance(sequences, str) else sequences
     return fields
 
@@ -93,6 +96,11 @@ def as_text(arguments: Any) -> str:
     if arguments is None or isinstance(arguments, str):
         return arguments or ""
     return encode(arguments).decode()
+
+
+def string(value: Any) -> str:
+    """An id or a name, which some servers leave out or send as a number."""
+    return "" if value is None else str(value)
 
 
 def count(document: Any, *path: str) -> int:

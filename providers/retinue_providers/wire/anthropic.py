@@ -15,14 +15,16 @@ from ..media import Document, Image
 from ..messages import Message, Native, Part, Stop, Text, Thinking, ToolCall, ToolResult
 from ..provider import Provider, Request
 from ..quirks import THINKING_BUDGETS, Quirks
-from ..schemas import schema_instructions, strict_schema
+from ..schemas import strict_schema
 from ..secrecy import Bearer
 from ..transport.pools import Pools
 from ..usage import Usage
-from .adapter import Decoder, Json, Wire, as_text, bearer_headers, count, sampling
+from .adapter import Decoder, Json, Wire, as_text, bearer_headers, count, sampling, string
 
 API_VERSION = "2026-10-21"
 
+_UNCOUNTED = ("compaction", "advisor_message")  # iterations that the top-level usage leaves out
+_WITH_INPUT = ("call", "native")
 _CACHED = {"type": "ephemeral"}
 _STOPS: Mapping[str, Stop] = {
     "max_tokens": "max_tokens",
@@ -42,23 +44,20 @@ def _headers(link: Link) -> dict[str, str]:
 def _body(request: Request, link: Link, quirks: Quirks) -> Json:
     body: Json = {"model": link.route.model, "stream": True}
     body |= sampling(link, quirks, stop="stop_sequences")
+    if "temperature" in body:
+        body["temperature"] = min(body["temperature"], 1)  # other vendors' scales go up to 2
+        body.pop("top_p", None)  # refused together
     _add_thinking(body, link.params.get("thinking"), quirks)
-    system = request.system
     if request.output_schema is not None:
-        if schema := strict_schema(request.output_schema, require_all=False):
-            body.setdefault("output_config", {})["format"] = {
-                "type": "json_schema",
-                "schema": schema,
-            }
-        else:
-            system = schema_instructions(system, request.output_schema)
+        schema = strict_schema(request.output_schema, require_all=False)
+        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
     if request.tools:
         body["tools"] = [
             {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
             for tool in request.tools
         ]
-    if system.strip():
-        body["system"] = [{"type": "text", "text": system}]
+    if request.system.strip():
+        body["system"] = [{"type": "text", "text": request.system}]
     # The top-level mark follows the end of the conversation without touching the messages' bytes.
     # The second lets agents with the same tools and instructions share that prefix.
     if mark := link.params.get("cache_control", _CACHED):
@@ -66,7 +65,16 @@ def _body(request: Request, link: Link, quirks: Quirks) -> Json:
         if shared := body.get("system") or body.get("tools"):
             shared[-1]["cache_control"] = mark
     body["messages"] = render(request.messages)
-    return body
+    return body | _container(request.messages)
+
+
+def _container(messages: Sequence[Message]) -> Json:
+    """Code that the server left running goes on only in its container. Later it may be gone."""
+    if messages[-1].role != "user":
+        last = messages[-2 if messages[-1].role == "tool" else -1].parts[-1]
+        if type(last) is Native and "type" not in last.echo:
+            return dict(last.echo)
+    return {}
 
 
 def _add_thinking(body: Json, level: str | None, quirks: Quirks) -> None:
@@ -124,7 +132,7 @@ def _block(part: Part) -> Mapping[str, Any] | None:
             return {"type": "thinking", "thinking": part.text, **part.echo}
         case Thinking() if part.echo.get("data"):
             return part.echo
-        case Native():
+        case Native() if "type" in part.echo:
             return part.echo
         case Image() | Document():
             source = {"type": "base64", "media_type": part.media_type, "data": part.base64()}
@@ -152,25 +160,25 @@ class _Decoder(Decoder):
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
         self._blocks: dict[int, Block] = {}
+        self._signatures: dict[Block, list[str]] = {}
         self._usage: Json = {}
+        self._reason = self._container = None
 
     def feed(self, data: bytes) -> None:
         event = decode(data, _EVENT)
         match event.type:
             case "content_block_delta":
-                self._extend(event.index, event.delta)
+                self._extend(event.index, event.delta or {})
             case "content_block_start":
-                self._blocks[event.index] = self._open(event.content_block)
-            case "content_block_stop":
-                self._close(self._blocks.get(event.index))
+                self._blocks[event.index] = self._open(event.content_block or {})
             case "message_start":
-                self._read_message(event.message)
+                self._read_message(event.message or {})
             case "message_delta":
                 self._read_message({**(event.delta or {}), "usage": event.usage})
             case "message_stop":
                 self.complete = self.closed = True
-            case _ if event.error:
-                raise classify(event.error)
+            case kind if event.error or kind == "error":
+                raise classify(parse(data))
 
     def feed_whole(self, data: bytes) -> None:
         message = parse(data)
@@ -179,16 +187,41 @@ class _Decoder(Decoder):
         self._read_message(message)
         self.complete = "content" in message
 
+    def finish(self) -> None:
+        draft = self.draft
+        for block, pieces in self._signatures.items():
+            block.echo["signature"] = "".join(pieces)
+        for block in draft.blocks:
+            if block.kind == "native" and block.chunks:
+                block.echo["input"] = ToolCall.from_json("", "", "".join(block.chunks)).arguments
+        if self._reason == "schema_enforcement_failed":  # the vendor says not to run them
+            draft.blocks = [block for block in draft.blocks if block.kind != "call"]
+        calls = draft.stop == "end" and any(block.kind == "call" for block in draft.blocks)
+        goes_on = calls or draft.stop == "pause"
+        answered = {block.echo.get("tool_use_id") for block in draft.blocks}
+        # A server-side call that will never get its result would fail every later request.
+        draft.blocks = [
+            block
+            for block in draft.blocks
+            if block.kind != "native"
+            or ("type" in block.echo and (goes_on or not _is_pending(block.echo, answered)))
+        ]
+        if goes_on and self._container and draft.blocks:
+            draft.open("native").echo = {"container": self._container}
+
     def _read_message(self, message: Json) -> None:
-        self.draft.model = message.get("model") or self.draft.model
+        self.draft.model = string(message.get("model")) or self.draft.model
+        self._container = (message.get("container") or {}).get("id") or self._container
         for content in message.get("content") or ():
-            self._close(self._open(content))
+            self._open(content)
         if reason := message.get("stop_reason"):
-            self.draft.stop = _STOPS.get(reason, "end")
+            self._reason, self.draft.stop = reason, _STOPS.get(reason, "end")
         if usage := message.get("usage"):
             # Counts are cumulative, and a later report may leave some out.
             self._usage |= {key: value for key, value in usage.items() if value is not None}
-            uncounted = (i for i in self._usage.get("iterations", ()) if i.get("type") != "message")
+            uncounted = (
+                i for i in self._usage.get("iterations", ()) if i.get("type") in _UNCOUNTED
+            )
             self.draft.usage = sum(map(_usage, uncounted), _usage(self._usage))
 
     def _open(self, content: Json) -> Block:
@@ -204,8 +237,10 @@ class _Decoder(Decoder):
                 draft.write(block, content.get("thinking") or "")
                 block.echo["signature"] = content.get("signature") or ""
             case "tool_use":
-                block = draft.call(content.get("name") or "", "", content.get("id") or "")
-                block.chunks[0] = as_text(content.get("input") or None)
+                arguments = as_text(content.get("input") or None)
+                block = draft.call(
+                    string(content.get("name")), arguments, string(content.get("id"))
+                )
                 if (content.get("caller") or {}).get("type", "direct") != "direct":
                     block.echo["caller"] = content["caller"]
             case kind:
@@ -224,20 +259,21 @@ class _Decoder(Decoder):
                 self.draft.write(block, delta.get("text") or "")
             case "thinking_delta" if block.kind == "thinking":
                 self.draft.write(block, delta.get("thinking") or "")
-            case "input_json_delta" if delta.get("partial_json"):
+            case "input_json_delta" if delta.get("partial_json") and block.kind in _WITH_INPUT:
                 if block.kind == "call":
                     block.chunks[0] = ""  # the deltas replace the opening `input`
                 block.chunks.append(as_text(delta["partial_json"]))
-            case "signature_delta":
-                block.echo["signature"] = block.echo.get("signature", "") + delta["signature"]
-            case "citations_delta":
+            case "signature_delta" if block.kind == "thinking" and delta.get("signature"):
+                self._signatures.setdefault(block, []).append(delta["signature"])
+            case "citations_delta" if delta.get("citation"):
                 block.echo.setdefault("citations", []).append(delta["citation"])
             case "compaction_delta":
                 block.echo |= {key: value for key, value in delta.items() if key != "type"}
 
-    def _close(self, block: Block | None) -> None:
-        if block is not None and block.kind == "native" and block.chunks:
-            block.echo["input"] = ToolCall.from_json("", "", "".join(block.chunks)).arguments
+
+def _is_pending(content: Json, answered: set[Any]) -> bool:
+    is_call = content["type"] in ("server_tool_use", "mcp_tool_use")
+    return is_call and content.get("id") not in answered
 
 
 def _usage(usage: Json) -> Usage:

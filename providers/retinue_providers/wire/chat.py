@@ -9,7 +9,7 @@ from ..catalog import ProviderSpec
 from ..classify import classify
 from ..draft import Block, Draft
 from ..http_provider import HttpProvider
-from ..jsontext import decode
+from ..jsontext import decode, parse
 from ..link import Link
 from ..media import Document, Image
 from ..messages import Message, Part, Stop, Text, Thinking, ToolCall, ToolResult
@@ -29,12 +29,18 @@ from .adapter import (
     sampling,
     thinking_level,
 )
+from .chat_calls import CallAssembler
 
 _STOPS: Mapping[str, Stop] = {
     "length": "max_tokens",
     "model_length": "max_tokens",
+    "max_tokens": "max_tokens",
+    "model_context_window_exceeded": "max_tokens",
     "content_filter": "refusal",
+    "refusal": "refusal",
+    "sensitive": "refusal",
 }
+_FAILURES = ("error", "abort", "network_error", "insufficient_system_resource")
 
 
 def _body(request: Request, link: Link, quirks: Quirks) -> Json:
@@ -48,9 +54,11 @@ def _body(request: Request, link: Link, quirks: Quirks) -> Json:
     if setting and quirks.thinking == "toggle":
         body["thinking"] = {"type": "disabled" if setting == "off" else "enabled"}
     elif setting and quirks.thinking == "unified":
-        body["reasoning"] = {"effort": "none" if setting == "off" else setting}
+        body["reasoning"] = {"effort": thinking_level(link, quirks)}
     elif level := thinking_level(link, quirks):
         body["reasoning_effort"] = level
+    elif request.tools and not quirks.thinking_with_tools:
+        body["reasoning_effort"] = "none"
     if request.output_schema is not None:
         schema = openai_format(request.output_schema)
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -121,7 +129,7 @@ def _assistant(message: Message, quirks: Quirks) -> Json:
 
 
 class _Delta(msgspec.Struct, gc=False):
-    content: str | list[Any] | None = None
+    content: Any = None
     refusal: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None
@@ -143,6 +151,7 @@ class _Chunk(msgspec.Struct, gc=False):
     usage: Any = None
     x_groq: Any = None
     error: Any = None
+    message: Any = None  # vLLM's and Mistral's errors are not wrapped
 
 
 _CHUNK = msgspec.json.Decoder(_Chunk)
@@ -152,8 +161,9 @@ class _Decoder(Decoder):
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
         self._thought: Block | None = None
-        self._by_index: dict[int | None, Block] = {}
-        self._by_id: dict[tuple[int | None, str], Block] = {}
+        self._details: list[list[Json]] = []
+        self._calls = CallAssembler(draft)
+        self._streamed = False  # after deltas, a whole `message` only repeats them
 
     def feed(self, data: bytes) -> None:
         if data[0] != 123 and data.strip() == b"[DONE]":
@@ -162,24 +172,33 @@ class _Decoder(Decoder):
         chunk, draft = decode(data, _CHUNK), self.draft
         draft.model = chunk.model or draft.model
         if usage := chunk.usage or (chunk.x_groq and chunk.x_groq.get("usage")):
-            draft.usage = openai_usage(usage, "prompt_tokens", "completion_tokens")
-        if chunk.error:
-            raise classify(chunk.error)
+            usage = openai_usage(usage, "prompt_tokens", "completion_tokens")
+            draft.usage = usage if usage.total_tokens else draft.usage
+        if chunk.error or (chunk.message and chunk.choices is None and _is_error(data)):
+            raise classify(parse(data))
         for choice in chunk.choices or ():
             if choice.index:
                 continue
             if choice.delta is not None:
+                self._streamed = True
                 self._read(choice.delta, whole=False)
-            elif choice.message is not None:
+            if choice.message is not None and not (self._streamed and draft.blocks):
                 self._read(choice.message, whole=True)
+                self.complete |= choice.delta is None
+            if choice.error:
+                raise classify(choice.error)
+            if reason := choice.finish_reason:
+                if reason in _FAILURES:
+                    raise classify(f"The server ended the answer with the reason {reason!r}")
                 self.complete = True
-            if choice.error or choice.finish_reason == "error":
-                raise classify(choice.error or "The server ended the answer with an error")
-            if choice.finish_reason:
-                self.complete = True
-                draft.stop = _STOPS.get(choice.finish_reason, draft.stop)
+                draft.stop = _STOPS.get(reason, draft.stop)
 
     feed_whole = feed
+
+    def finish(self) -> None:
+        self._calls.finish()
+        if self._thought and self._details:
+            self._thought.echo["details"] = [_joined(pieces) for pieces in self._details]
 
     def _read(self, delta: _Delta, whole: bool) -> None:
         if delta.reasoning_content:
@@ -193,14 +212,16 @@ class _Decoder(Decoder):
         if type(content := delta.content) is str:
             if content:
                 self.draft.text(content)
-        elif content:
-            self._read_parts(content)
+        elif isinstance(content, list | dict):
+            self._read_parts(content if isinstance(content, list) else [content])
+        elif content is not None:  # a server that parses each token as JSON
+            self.draft.text(as_text(content))
         if delta.refusal:
             self.draft.text(delta.refusal)
             self.draft.stop = "refusal"
         if delta.tool_calls:
             for position, piece in enumerate(delta.tool_calls):
-                self._read_call(piece | {"index": position} if whole else piece)
+                self._calls.add(piece | {"index": position} if whole else piece)
 
     def _think(self, text: str, field: str) -> Block:
         if self._thought is None:
@@ -215,48 +236,35 @@ class _Decoder(Decoder):
                 self.draft.text(part if isinstance(part, str) else part.get("text") or "")
             elif part.get("type") == "thinking":
                 pieces = part.get("thinking") or ()
-                texts = pieces if isinstance(pieces, str) else (p.get("text", "") for p in pieces)
+                texts = pieces if isinstance(pieces, str) else (p.get("text") or "" for p in pieces)
                 self._think("".join(texts), "thinking")
 
     def _read_details(self, details: list[Json], shown: bool) -> None:
         for detail in details:
             text = "" if shown else detail.get("text") or detail.get("summary") or ""
-            kept = self._think(text, "reasoning").echo.setdefault("details", [])
-            last = kept[-1] if kept else {}
-            if "data" in detail or any(last.get(k) != detail.get(k) for k in ("type", "index")):
-                kept.append(detail)
-                continue
-            for key, value in detail.items():
-                if value:
-                    joined = key in ("text", "summary")
-                    last[key] = (last.get(key) or "") + value if joined else value
+            self._think(text, "reasoning")
+            last = self._details[-1][0] if self._details else None
+            if last and not detail.get("data") and _same_detail(last, detail):
+                self._details[-1].append(detail)
+            else:
+                self._details.append([detail])
 
-    def _read_call(self, piece: Json) -> None:
-        function = piece.get("function") or {}
-        index, id, name = piece.get("index"), str(piece.get("id") or ""), function.get("name") or ""
-        arguments = as_text(function.get("arguments"))
-        block = self._by_id.get((index, id)) or self._by_index.get(index)
-        if block is None or self._starts_anew(block, id, name, arguments):
-            block = self.draft.call("")
-        self._by_index[index] = block
-        if id:
-            block.id = id
-            self._by_id[index, id] = block
-        block.name = block.name or name
-        if arguments:
-            block.chunks.append(arguments)
-        if piece.get("extra_content"):
-            block.echo["extra_content"] = piece["extra_content"]
 
-    @staticmethod
-    def _starts_anew(block: Block, id: str, name: str, arguments: str) -> bool:
-        """Whether a piece begins another call, for servers whose indexes and ids cannot tell."""
-        if (id and block.id and id != block.id) or (name and block.name and name != block.name):
-            return True
-        opens = arguments.startswith("{") or (not arguments and not id)
-        if not (name and opens and block.chunks[-1].rstrip().endswith("}")):
-            return False
-        return ToolCall.from_json("", "", "".join(block.chunks)).unparsed is None
+def _is_error(data: bytes) -> bool:
+    chunk = parse(data)
+    return "error" in (chunk.get("object"), chunk.get("type")) or "code" in chunk
+
+
+def _same_detail(one: Json, other: Json) -> bool:
+    return one.get("type") == other.get("type") and one.get("index") == other.get("index")
+
+
+def _joined(pieces: list[Json]) -> Json:
+    detail = pieces[0] | {key: value for piece in pieces for key, value in piece.items() if value}
+    for key in ("text", "summary"):
+        if detail.get(key):
+            detail[key] = "".join(piece.get(key) or "" for piece in pieces)
+    return detail
 
 
 WIRE = Wire("chat", "openai", lambda link: "/chat/completions", bearer_headers, _body, _Decoder)

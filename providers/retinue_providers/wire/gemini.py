@@ -20,9 +20,20 @@ from ..quirks import THINKING_BUDGETS, Quirks
 from ..secrecy import Bearer
 from ..transport.pools import Pools
 from ..usage import Usage
-from .adapter import Decoder, Json, Wire, as_text, bearer_headers, count, sampling, thinking_level
+from .adapter import (
+    Decoder,
+    Json,
+    Wire,
+    as_text,
+    bearer_headers,
+    count,
+    sampling,
+    string,
+    thinking_level,
+)
 
 _SIGNATURE = "thoughtSignature"
+_NO_DATA = (_SIGNATURE, "thought")
 _UNSIGNED = "skip_thought_signature_validator"
 _CUT_SHORT = ("MAX_TOKENS", "CONTINUATION")
 _ORDINARY = ("STOP", "FINISH_REASON_UNSPECIFIED")
@@ -159,6 +170,8 @@ class _Decoder(Decoder):
     _counts: Json | None = None
 
     def feed(self, data: bytes) -> None:
+        if data[0] == 91:  # "[": an error can come wrapped in a list
+            return self.feed_whole(data)
         self._read(decode(data, _CHUNK))
 
     def feed_whole(self, data: bytes) -> None:
@@ -169,7 +182,9 @@ class _Decoder(Decoder):
     def _read(self, chunk: _Chunk) -> None:
         draft = self.draft
         draft.model = chunk.model_version or draft.model
-        if (counts := chunk.usage_metadata) != self._counts and count(counts, "promptTokenCount"):
+        if (counts := chunk.usage_metadata) and counts != self._counts:
+            if self._counts and not counts.get("promptTokenCount"):  # a partial report
+                counts = self._counts | {key: value for key, value in counts.items() if value}
             self._counts, thoughts = counts, count(counts, "thoughtsTokenCount")
             draft.usage = Usage(
                 count(counts, "promptTokenCount") + count(counts, "toolUsePromptTokenCount"),
@@ -191,22 +206,22 @@ class _Decoder(Decoder):
     def _read_part(self, part: Json) -> None:
         draft = self.draft
         block: Block
-        if isinstance(text := part.get("text"), str):
+        text = part.get("text") or ""
+        if text or all(key in _NO_DATA or not value for key, value in part.items()):
             if not text and not part.get(_SIGNATURE):
                 return
             block = draft.current("thinking" if part.get("thought") else "text")
-            if block.echo and _SIGNATURE in part:
+            if block.echo and part.get(_SIGNATURE):
                 block = draft.open(block.kind)  # one signature to a part
             draft.write(block, text)
         elif call := part.get("functionCall"):
-            block = draft.call(
-                call.get("name") or "", as_text(call.get("args")), call.get("id") or ""
-            )
+            name, id = string(call.get("name")), string(call.get("id"))
+            block = draft.call(name, as_text(call.get("args")), id)
             if block.id:
                 block.echo["has_id"] = True
-        elif part:
+        else:
             block = draft.open("native")
-            block.echo = part
+            block.echo = {key: value for key, value in part.items() if value is not None}
         if _SIGNATURE in part:
             block.echo |= _signature(part)
 

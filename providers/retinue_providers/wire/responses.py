@@ -1,6 +1,7 @@
 """OpenAI Responses, with nothing stored on the server."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -27,6 +28,7 @@ from .adapter import (
     openai_usage,
     result_text,
     sampling,
+    string,
     thinking_level,
 )
 
@@ -38,6 +40,8 @@ _DELTAS: Mapping[str, Kind] = {
     "response.reasoning_summary_text.delta": "thinking",
     "response.function_call_arguments.delta": "call",
 }
+_CLIENT_CALLS = ("custom_tool_call", "computer_call", "local_shell_call", "apply_patch_call")
+_UNFINISHED = ("failed", "cancelled")
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 
 
@@ -102,7 +106,8 @@ def _assistant(message: Message, quirks: Quirks) -> list[Mapping[str, Any]]:
                 items.append(part.echo)
                 reasoned = True
         elif type(part) is Native:
-            items.append(part.echo)
+            if not _awaits_client(part.echo):
+                items.append(part.echo)
         elif type(part) is ToolCall:
             kept = {key: value for key, value in part.echo.items() if reasoned or key != "id"}
             call = {"call_id": part.id, "name": part.name, "arguments": arguments_text(part)}
@@ -119,6 +124,11 @@ def _assistant(message: Message, quirks: Quirks) -> list[Mapping[str, Any]]:
     return items
 
 
+def _awaits_client(item: Mapping[str, Any]) -> bool:
+    """A call for a client-side tool that is not one of ours. It is refused with no result."""
+    return item.get("type") in _CLIENT_CALLS or item.get("execution") == "client"
+
+
 def _pick(item: Mapping[str, Any], *keys: str) -> Json:
     return {key: item[key] for key in keys if item.get(key)}
 
@@ -128,6 +138,7 @@ class _Event(msgspec.Struct, gc=False):
     output_index: Any = None
     item_id: Any = None
     delta: Any = None
+    arguments: Any = None
     item: Any = None
     response: Any = None
     error: Any = None
@@ -140,7 +151,7 @@ class _Decoder(Decoder):
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
         # Compatible servers leave out indexes, ids or both, so a block goes by every name it has.
-        self._blocks: dict[tuple[Kind, Any], Block] = {}
+        self._blocks: dict[tuple[Any, ...], Block] = {}
         self._done: set[Block] = set()
 
     def feed(self, data: bytes) -> None:
@@ -154,21 +165,27 @@ class _Decoder(Decoder):
             if event.type == "response.refusal.delta":
                 self.draft.stop = "refusal"
         elif event.type == "response.output_item.added":
-            self._open(event.item, event.output_index)
+            self._open(event.item or {}, event.output_index)
         elif event.type == "response.output_item.done":
-            self._finish(event.item, event.output_index)
+            self._finish(event.item or {}, event.output_index)
         elif event.type in _ENDINGS:
-            self._end(event.response or {}, failed=event.type == "response.failed")
+            self._end(event.response or {}, event.type.removeprefix("response."))
+        elif event.type == "response.function_call_arguments.done" and event.arguments:
+            if call := self._find("call", event.output_index, event.item_id):
+                call.chunks = [as_text(event.arguments)]
         elif event.type == "error" or event.error:
             raise classify(event.error or parse(data))
 
     def feed_whole(self, data: bytes) -> None:
         response = parse(data)
         if "output" in response or response.get("error"):
-            self._end(response, failed=response.get("status") == "failed")
+            pending = response.get("status") in ("queued", "in_progress")
+            self._end(response, "failed" if pending else "completed")
 
-    def _find(self, kind: Kind, *names: Any) -> Block | None:
-        for name in names:
+    def _find(self, kind: Kind, index: Any, id: Any, call_id: Any = None) -> Block | None:
+        if block := self._blocks.get((kind, index, id)):
+            return block
+        for name in (call_id, id, index):
             if name is not None and (block := self._blocks.get((kind, name))):
                 return block
         return None
@@ -182,17 +199,25 @@ class _Decoder(Decoder):
     def _open(self, item: Json, index: int | None) -> Block:
         kind = _KINDS.get(item.get("type", ""), "native")
         block = self.draft.open(kind)
-        block.id, block.name = item.get("call_id") or "", item.get("name") or ""
+        block.id, block.name = string(item.get("call_id")), string(item.get("name"))
+        if index is not None and item.get("id"):
+            self._blocks[kind, index, item["id"]] = block
         for name in (None, index, item.get("id"), item.get("call_id")):
             self._blocks[kind, name] = block
         return block
 
     def _finish(self, item: Json, index: int | None) -> None:
         kind = _KINDS.get(item.get("type", ""), "native")
-        block = self._find(kind, index, item.get("id"), item.get("call_id")) or self._latest(kind)
+        call_id = string(item.get("call_id"))
+        found = self._find(kind, index, item.get("id"), call_id or None)
+        block = found or self._latest(kind)
+        another = kind == "call" and call_id and block.id not in ("", call_id)
+        if another and (found is None or block in self._done):
+            block = self.draft.open(kind)
         self._done.add(block)
         if kind == "call":
-            block.id, block.name = item.get("call_id") or block.id, item.get("name") or block.name
+            block.id = call_id or block.id
+            block.name = string(item.get("name")) or block.name
             block.chunks = [as_text(item["arguments"])] if item.get("arguments") else block.chunks
             block.echo = _pick(item, "id", "namespace")
         elif kind == "native":
@@ -215,20 +240,35 @@ class _Decoder(Decoder):
         if any(part.get("type") == "refusal" for part in content):
             self.draft.stop = "refusal"
 
-    def _end(self, response: Json, failed: bool) -> None:
-        draft = self.draft
-        draft.model = response.get("model")
+    def _end(self, response: Json, ending: str) -> None:
+        draft, states = self.draft, (ending, response.get("status"))
+        draft.model = string(response.get("model")) or None
         if usage := response.get("usage"):
             draft.usage = openai_usage(usage, "input_tokens", "output_tokens")
-        if failed or response.get("error"):
-            raise classify(response.get("error") or "The response failed")
-        if not self._done:
-            for index, item in enumerate(response.get("output") or ()):
-                self._finish(item, index)
+        if response.get("error") or any(state in _UNFINISHED for state in states):
+            raise classify(response.get("error") or "The server did not finish the response")
+        self._catch_up(response.get("output") or ())
         draft.blocks = [block for block in draft.blocks if block.kind != "native" or block.echo]
-        if details := response.get("incomplete_details"):
-            draft.stop = "refusal" if details.get("reason") == "content_filter" else "max_tokens"
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        if reason or "incomplete" in states:
+            draft.stop = "refusal" if reason == "content_filter" else "max_tokens"
         self.complete = self.closed = True
+
+    def _catch_up(self, output: Sequence[Json]) -> None:
+        """Take from the final list the items that the stream itself never finished."""
+        done = Counter(block.kind for block in self._done)
+        finished_calls = {block.id for block in self._done}
+        calls_missing = sum(item.get("type") == "function_call" for item in output) > done["call"]
+        for index, item in enumerate(output):
+            match _KINDS.get(item.get("type", "")):
+                case "call":
+                    missing = calls_missing and item.get("call_id") not in finished_calls
+                case "text":
+                    missing = not done["text"]
+                case _:
+                    missing = not done  # reasoning is worthless out of its place
+            if missing:
+                self._finish(item, index)
 
 
 WIRE = Wire("responses", "openai", lambda link: "/responses", bearer_headers, _body, _Decoder)
