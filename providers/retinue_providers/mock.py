@@ -8,6 +8,7 @@ from zlib import crc32
 
 from .catalog import ProviderSpec
 from .draft import Draft
+from .errors import ProviderError
 from .jsontext import encode
 from .link import Link
 from .provider import Provider, Request
@@ -22,14 +23,14 @@ _FORMATS = {
     "email": "mock@example.com",
     "uri": "https://example.com/mock",
 }
-_MOST_VALUES = 10_000
+_MOST_WORK = 50_000  # in schema entries read, and in 20-byte pieces written
 _DIMENSIONS = 64
 
 
 class MockProvider(Provider):
     async def generate(self, request: Request, link: Link, draft: Draft) -> None:
         if request.output_schema is not None:
-            answer = encode(_Sampler(request.output_schema).sample(request.output_schema)).decode()
+            answer = _sample_text(request.output_schema)
         else:
             answer = f"[mock] {' '.join(request.messages[-1].text.split())[:200]}"
         words = re.findall(r"\S+\s*", answer)
@@ -55,23 +56,45 @@ def _word_counts(text: str) -> list[float]:
     return [count / length for count in counts]
 
 
+def _sample_text(schema: Mapping[str, Any]) -> str:
+    try:
+        return encode(_Sampler(schema).sample(schema)).decode()
+    except (ArithmeticError, TypeError, ValueError, LookupError) as error:
+        problem = f"The mock cannot fill this schema ({error}): simplify it, or use a real model."
+    raise ProviderError("bad_request", problem)
+
+
 class _Sampler:
-    """Makes the smallest value that a schema allows, within a bound on its size."""
+    """Makes the smallest value that a schema allows, with a bound on the work."""
 
     def __init__(self, root: Mapping[str, Any]) -> None:
         self._root = root
-        self._left = _MOST_VALUES
+        self._left = _MOST_WORK
+
+    def _spend(self, work: int) -> None:
+        self._left -= work
+        if self._left < 0:
+            raise ValueError("its smallest value is too large")
+
+    def _written(self, value: Any) -> Any:
+        self._spend(len(encode(value)) // 20)
+        return value
+
+    def _read(self, schema: Any) -> dict[str, Any]:
+        node = follow(self._root, schema) if isinstance(schema, Mapping) else {}
+        self._spend(1 + len(node) + (len(schema.get("$ref", "")) // 20 if node else 0))
+        return node
 
     def sample(self, schema: Any, depth: int = 0) -> Any:
-        self._left -= 1
-        if not isinstance(schema, Mapping) or depth > 20 or self._left < 0:
+        node = self._read(schema)
+        if not isinstance(schema, Mapping) or depth > 20:
             return None
-        node = follow(self._root, schema)
         for branch in node.pop("allOf", ()):
             node = self._merge(node, branch)
         if "const" in node or node.get("enum"):
-            return node["const"] if "const" in node else node["enum"][0]
+            return self._written(node["const"] if "const" in node else node["enum"][0])
         if branches := node.pop("anyOf", None) or node.pop("oneOf", None):
+            self._spend(len(branches))
             # Null ends a recursive type.
             branch = {"type": "null"} if {"type": "null"} in branches else branches[0]
             return self.sample(self._merge(node, branch), depth + 1)
@@ -80,16 +103,19 @@ class _Sampler:
             case "object":
                 fields = node.get("properties", {})
                 required = node.get("required", ())
-                return {name: self.sample(fields.get(name, {}), depth + 1) for name in required}
+                return {
+                    self._written(name): self.sample(fields.get(name, {}), depth + 1)
+                    for name in required
+                }
             case "array":
                 fixed = node.get("prefixItems", [])
-                more = min(node.get("minItems", 0) - len(fixed), self._left)
+                more = min(int(node.get("minItems", 0)) - len(fixed), _MOST_WORK)
                 items = [*fixed, *[node.get("items", {})] * more]
                 return [self.sample(item, depth + 1) for item in items]
             case "string":
                 text = _FORMATS.get(node.get("format", ""), "mock")
-                length = min(node.get("minLength", 0), 1000)
-                return text.ljust(length, "k")[: node.get("maxLength")]
+                self._spend((length := int(node.get("minLength", 0))) // 20)
+                return text.ljust(length, "k")[: int(node.get("maxLength", length + len(text)))]
             case "integer" | "number":
                 return _number(node)
             case "boolean":
@@ -97,11 +123,14 @@ class _Sampler:
         return None
 
     def _merge(self, node: dict[str, Any], branch: Any) -> dict[str, Any]:
-        other = follow(self._root, branch) if isinstance(branch, Mapping) else {}
+        other = self._read(branch)
         merged = node | other
         if "properties" in merged:
             merged["properties"] = {**node.get("properties", {}), **other.get("properties", {})}
             merged["required"] = [*node.get("required", ()), *other.get("required", ())]
+        self._spend(
+            len(merged) + len(merged.get("properties", ())) + len(merged.get("required", ()))
+        )
         return merged
 
 

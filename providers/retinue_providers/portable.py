@@ -37,7 +37,7 @@ def portable(request: Request, link: Link, quirks: Quirks) -> Request:
     if schema is not None and not _has_schema_mode(schema, bool(request.tools), quirks):
         system, schema = schema_instructions(system, schema), None
     preamble = (link.params.get("tools"), link.params.get("system"))
-    fitted = Fitted(request.messages, system, request.tools, schema, preamble)
+    fitted = Fitted(request.messages, system, request.tools, schema, preamble=preamble)
     return replace(fitted, messages=_Fitter(fitted, link, quirks).fit())
 
 

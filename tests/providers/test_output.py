@@ -9,7 +9,7 @@ import msgspec
 import pydantic
 import pytest
 
-from retinue import OutputError, StateError
+from retinue import OutputError, ProviderError, StateError
 from support.vendors import Call, Say, sdk_type_errors
 
 
@@ -206,3 +206,18 @@ async def test_an_output_that_json_cannot_describe_is_refused_before_any_request
 async def test_the_mock_gives_a_valid_value_of_each_kind(team):
     for kind in (Struct, Data, Model, Tree, Home):
         assert isinstance((await team.spawn("mock").ask("Who?", output=kind)).output, kind)
+
+
+async def test_the_mock_refuses_a_schema_that_would_cost_too_much_to_fill(team):
+    many = {"type": "array", "minItems": 9999}
+    for schema in (
+        many | {"items": {"const": "x" * 60_000}},
+        many | {"items": {"allOf": [{"type": "null"}] * 100}},
+        many | {"items": {"type": "object", "required": ["x" * 60_000]}},
+        {"type": "string", "minLength": 10**9},
+        {"type": "integer", "minimum": 1e308, "multipleOf": 1e-308},
+    ):
+        with pytest.raises(ProviderError, match="cannot fill this schema"):
+            await team.spawn("mock").ask("Fill it.", output=schema)
+    pair = {"type": "array", "minItems": 2.0, "items": {"type": "string", "maxLength": 2.0}}
+    assert (await team.spawn("mock").ask("Fill it.", output=pair)).output == ["mo", "mo"]

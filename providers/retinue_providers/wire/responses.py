@@ -248,7 +248,9 @@ class _Decoder(Decoder):
         if response.get("error") or any(state in _UNFINISHED for state in states):
             raise classify(response.get("error") or "The server did not finish the response")
         self._catch_up(response.get("output") or ())
-        draft.blocks = [block for block in draft.blocks if block.kind != "native" or block.echo]
+        draft.blocks = [
+            block for block in draft.blocks if block.kind != "native" or "type" in block.echo
+        ]
         reason = (response.get("incomplete_details") or {}).get("reason")
         if reason or "incomplete" in states:
             draft.stop = "refusal" if reason == "content_filter" else "max_tokens"
