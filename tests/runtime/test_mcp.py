@@ -108,6 +108,14 @@ async def test_two_tenants_over_http_and_a_killed_server_recovers(http, tmp_path
         )
         assert [facts["tenant"] for facts in await together(whoami, [ann, bob])] == ["ann", "bob"]
 
+        with_sessions = {
+            status: team.spawn(
+                "mock", tools=[McpServer("s", url=http.url, headers={"X-Lost-Session": status})]
+            )
+            for status in ("404", "400")
+        }
+        await together(whoami, with_sessions.values())
+
         lost = await call(ann, "s_crash", ledger=str(ledger))
         assert lost.outcome == "error" and "effect is unknown" in lost.text
         http.stop()
@@ -116,6 +124,9 @@ async def test_two_tenants_over_http_and_a_killed_server_recovers(http, tmp_path
         http.start()
         for tenant, facts in zip(("ann", "bob"), await together(whoami, [ann, bob]), strict=True):
             assert (facts["tenant"], facts["pid"]) == (tenant, http.process.pid)
+        for status, agent in with_sessions.items():
+            assert f"HTTP {status}" in (await call(agent, "s_whoami")).text
+            assert (await whoami(agent))["pid"] == http.process.pid
         assert ledger.read_text() == "ran\n"
 
 
@@ -235,6 +246,16 @@ async def test_a_server_that_cannot_start_is_explained_without_its_secrets(team,
         await team.spawn("mock", tools=[source]).ask("go")
     assert cause in str(caught.value)
     assert SECRET not in "".join(traceback.format_exception(caught.value)) + repr(source)
+
+
+async def test_closing_an_agent_while_its_server_starts_leaves_no_process(team, tmp_path):
+    code = "import os, sys; os.mkdir(str(os.getpid())); sys.stdin.read()"
+    agent = team.spawn("mock", tools=[python(code, cwd=tmp_path)])
+    async with agent.stream("go"):
+        while not (started := os.listdir(tmp_path)):
+            await anyio.sleep(0.01)
+        await agent.close()
+    assert not psutil.pid_exists(int(started[0]))
 
 
 async def test_a_turn_proceeds_once_its_server_can_start(team, tmp_path):

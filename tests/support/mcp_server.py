@@ -61,6 +61,26 @@ async def call_tool(context, params):
     return result(content=[text(f"{params.name} {json.dumps(arguments)}")])
 
 
+def with_older_ways(app):
+    """With `X-Lost-Session: STATUS`, only the handshake works, and a lost session gets STATUS."""
+
+    async def serve(scope, receive, send):
+        headers = dict(scope.get("headers", ()))
+        status = headers.get(b"x-lost-session")
+
+        async def relabel(message):
+            lost = status and message.get("status") == 404
+            await send(message | {"status": int(status)} if lost else message)
+
+        if status and headers.get(b"mcp-method") == b"server/discover":
+            await send({"type": "http.response.start", "status": 400})
+            await send({"type": "http.response.body"})
+        else:
+            await app(scope, receive, relabel)
+
+    return serve
+
+
 async def main():
     server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
     if len(sys.argv) == 1:
@@ -70,7 +90,7 @@ async def main():
 
     listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
     print(listener.getsockname()[1], flush=True)
-    config = uvicorn.Config(server.streamable_http_app(), log_level="critical")
+    config = uvicorn.Config(with_older_ways(server.streamable_http_app()), log_level="critical")
     await uvicorn.Server(config).serve([listener])
 
 

@@ -77,6 +77,9 @@ class Line:
             )
         except Exception as error:
             problem = self._redactor.error(str(error) or type(error).__name__)
+            if session.turned_away:
+                session.retired = True
+                problem = f"{session.explain(error)}. The next call reconnects to {server}."
         finally:
             session.calls -= 1
             if session.retired and not session.calls:  # over HTTP, the others may still finish

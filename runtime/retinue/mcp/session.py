@@ -99,6 +99,11 @@ class Session:
             keep_open_on_network_error=True,
         )
 
+    @property
+    def turned_away(self) -> bool:
+        """A restarted server should answer an old session with 404, and many answer 400."""
+        return self._status >= 400
+
     def trim_log(self) -> None:
         if (log := self._log) and not log.closed and os.fstat(log.fileno()).st_size > _LOG_KEPT:
             log.truncate(0)
@@ -108,7 +113,7 @@ class Session:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         text = self._redactor.error(describe(error))
-        if self._status >= 400:
+        if self.turned_away:
             return f"{text}; HTTP {self._status}"
         if (log := self._log) and not log.closed:
             log.seek(max(os.fstat(log.fileno()).st_size - _LOG_KEPT, 0))
