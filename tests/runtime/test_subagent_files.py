@@ -56,6 +56,7 @@ def test_a_file_loads_however_it_was_saved(tmp_path, encoding, newline):
         ("tools:\n\t- Read\n\t- Grep", "read grep"),
         ("allowed-tools: Read", "read"),
         ("disallowedTools: Bash(rm:*), Write", "read grep"),
+        ("  <example> cut short\nallowed-tools: Read", "read"),
         ("hooks:\n  tools: Bash\ntools: Read", "read"),
     ],
 )

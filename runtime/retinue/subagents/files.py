@@ -118,7 +118,7 @@ def _names(entry: Entry) -> list[str]:
 
 def _find(name: str, given: list[Given]) -> tuple[Given, str | None] | None:
     """What a name refers to, and for `mcp__server__tool` the server's own name for the tool."""
-    wanted = [(name, None)]
+    wanted: list[tuple[str, str | None]] = [(name, None)]
     if match := re.fullmatch(r"(?i)mcp__(.+?)(?:__(.+))?", name):
         wanted.append((match[1], None if match[2] == "*" else match[2]))
     for spelling, part in wanted:

@@ -12,6 +12,7 @@ CODE = "subagents.file.invalid"
 _KEY = re.compile(r"""["']?([A-Za-z_][\w.-]*)["']?\s*:(.*)""")
 _FENCE = re.compile(r"-{3,}\s*")
 _MISTYPED_TOOLS = re.compile(r"\s*tools\s*[:=]|tools\s+[A-Z]\w*(,|\s*$)")
+_SETTING = re.compile(r"(?i)name|model|color|max.?turns|((dis)?allowed.?)?tools")
 # Generated descriptions hold dialogues, whose lines look like keys.
 _DIALOGUE = ("Context", "Example", "Examples", "user", "User", "assistant", "Assistant")
 
@@ -69,7 +70,7 @@ def split(path: Path, text: str) -> tuple[dict[str, Entry], str]:
 
 def _entries(path: Path, lines: list[str], first: int) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    key = None
+    key = ""
     for number, line in enumerate(lines, first):
         match = _KEY.fullmatch(line)
         if match and key == "description" and _in_dialogue(entries[key].source, match[1]):
@@ -82,14 +83,14 @@ def _entries(path: Path, lines: list[str], first: int) -> dict[str, Entry]:
             entries[key] = Entry(path, number, match[2])
         elif _is_stray(line, entries[key].source if key else None):
             raise fault(path, number, "this is not a key. Write `key: value`, with no indent.")
-        elif key is not None:
+        elif key:
             entries[key] = entries[key]._replace(source=f"{entries[key].source}\n{line}")
     return entries
 
 
 def _in_dialogue(description: str, key: str) -> bool:
     unclosed = description.count("<example>") > description.count("</example>")
-    return key in _DIALOGUE or (unclosed and key.lower() not in ("name", "model", "tools", "color"))
+    return key in _DIALOGUE or (unclosed and not _SETTING.fullmatch(key))
 
 
 def _is_stray(line: str, value_so_far: str | None) -> bool:
