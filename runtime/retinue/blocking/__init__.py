@@ -1,0 +1,7 @@
+"""Retinue with no `await`, for scripts and notebooks. The team runs on a thread of its own."""
+
+from .agent import Agent
+from .stream import TurnStream
+from .team import Retinue
+
+__all__ = ["Agent", "Retinue", "TurnStream"]

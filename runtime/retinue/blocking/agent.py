@@ -1,0 +1,164 @@
+"""`retinue.Agent` with no `await`. Each member means what it means there."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, Unpack, overload
+
+from retinue_providers.messages import Message
+from retinue_providers.usage import Usage
+
+from .. import agent
+from ..agent import Target
+from ..behaviour import ToolLike
+from ..events import Event
+from ..limits import Limits
+from ..opening import Prompt
+from ..reply import Reply
+from ..spawning import SpawnOptions, UpdateOptions
+from ..state import RuntimeState
+from ..subagents.definition import Subagent
+from ..subscriptions import Subscription
+from .loop import Loop
+from .stream import TurnStream
+
+T = TypeVar("T")
+
+
+class Agent:
+    """Usable from any thread. Ctrl-C during a call cancels that call and keeps the history."""
+
+    def __init__(self, loop: Loop, inner: agent.Agent) -> None:
+        self._loop = loop
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Agent) and other._inner is self._inner
+
+    def __hash__(self) -> int:
+        return hash(self._inner)
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def name(self) -> str:
+        return self._inner.name
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._inner.metadata
+
+    @property
+    def state(self) -> RuntimeState:
+        return self._inner.state
+
+    @property
+    def history(self) -> Sequence[Message]:
+        return self._loop.call(lambda: self._inner.history)
+
+    @property
+    def usage(self) -> Usage:
+        return self._inner.usage
+
+    @property
+    def tree_usage(self) -> Usage:
+        return self._inner.tree_usage
+
+    @property
+    def children(self) -> Sequence["Agent"]:
+        children = self._loop.call(lambda: self._inner.children)
+        return tuple(Agent(self._loop, child) for child in children)
+
+    @property
+    def limits(self) -> Limits:
+        return self._inner.limits
+
+    @limits.setter
+    def limits(self, limits: Limits) -> None:
+        self._loop.call(lambda: setattr(self._inner, "limits", limits))
+
+    @property
+    def tools(self) -> Sequence[ToolLike]:
+        return self._inner.tools
+
+    @tools.setter
+    def tools(self, tools: Iterable[ToolLike]) -> None:
+        self._loop.call(lambda: setattr(self._inner, "tools", tools))
+
+    @overload
+    def ask(self, prompt: Prompt, *, output: type[T], route: Target = None) -> Reply[T]: ...
+    @overload
+    def ask(self, prompt: Prompt, *, output: Any = None, route: Target = None) -> Reply[Any]: ...
+    def ask(self, prompt: Prompt, *, output: Any = None, route: Target = None) -> Reply[Any]:
+        return self._loop.wait(lambda: self._inner.ask(prompt, output=output, route=route))
+
+    def proceed(self, *, output: Any = None, route: Target = None) -> Reply[Any]:
+        return self._loop.wait(lambda: self._inner.proceed(output=output, route=route))
+
+    @overload
+    def stream(
+        self, prompt: Prompt | None = None, *, output: type[T], route: Target = None
+    ) -> TurnStream[T]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt | None = None, *, output: Any = None, route: Target = None
+    ) -> TurnStream[Any]: ...
+    def stream(
+        self, prompt: Prompt | None = None, *, output: Any = None, route: Target = None
+    ) -> TurnStream[Any]:
+        turn = self._loop.call(lambda: self._inner.stream(prompt, output=output, route=route))
+        return TurnStream(self._loop, self.id, turn)
+
+    def update(self, target: Target = None, **changes: Unpack[UpdateOptions]) -> RuntimeState:
+        return self._loop.call(lambda: self._inner.update(target, **changes))
+
+    def cancel(self) -> None:
+        self._inner.cancel()
+
+    def steer(self, text: str) -> None:
+        self._inner.steer(text)
+
+    def rewind(self, turns: int = 1) -> None:
+        self._loop.wait(lambda: self._inner.rewind(turns))
+
+    def clear(self) -> None:
+        self._loop.wait(self._inner.clear)
+
+    def compact(self) -> None:
+        self._loop.wait(self._inner.compact)
+
+    def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
+        return self._loop.wait(lambda: self._inner.embed(texts, model=model))
+
+    def models(self) -> list[str]:
+        return self._loop.wait(self._inner.models)
+
+    def spawn(self, target: Target | Subagent = None, **options: Unpack[SpawnOptions]) -> "Agent":
+        return Agent(self._loop, self._loop.call(lambda: self._inner.spawn(target, **options)))
+
+    def map(
+        self,
+        prompts: Iterable[Prompt],
+        target: Target | Subagent = None,
+        *,
+        concurrency: int = 8,
+        output: Any = None,
+        **options: Unpack[SpawnOptions],
+    ) -> list[Reply[Any] | Exception]:
+        return self._loop.wait(
+            lambda: self._inner.map(
+                prompts, target, concurrency=concurrency, output=output, **options
+            )
+        )
+
+    def subscribe(
+        self, fn: Callable[[Any], object], *types: type[Event], tree: bool = False
+    ) -> Subscription:
+        return self._loop.call(lambda: self._inner.subscribe(fn, *types, tree=tree))
+
+    def close(self) -> None:
+        if self._loop.running:  # otherwise it closed with its team
+            self._loop.wait(self._inner.close)

@@ -1,0 +1,87 @@
+"""A turn seen as it happens, from a thread."""
+
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+from threading import Event as Flag
+from typing import Generic, Self, TypeVar
+
+from .. import stream
+from ..errors import StateError
+from ..events import Event, TextDelta
+from ..reply import Reply
+from .loop import POLL, Job, Loop
+
+T = TypeVar("T")
+
+
+class TurnStream(Generic[T]):
+    """`with agent.stream(...) as turn`. Iterate it for events, or `turn.text()` for text."""
+
+    def __init__(self, loop: Loop, runtime_id: str, turn: stream.TurnStream[T]) -> None:
+        self._loop = loop
+        self._runtime_id = runtime_id
+        self._turn = turn
+        self._job: Job[None] | None = None
+        # Unbounded, so that a reader which stops to ask this agent something cannot deadlock.
+        self._events: SimpleQueue[Event | None] = SimpleQueue()
+        self._joined = Flag()
+        self._ended = False
+
+    def __enter__(self) -> Self:
+        if self._job is not None:
+            raise StateError("stream.reused", "A stream runs once: call agent.stream() again.")
+        self._loop.require_elsewhere()
+        job = self._job = Job(self._loop, self._relay)
+        try:
+            job.start()
+            while not self._joined.wait(POLL):
+                if job.done.is_set() and not self._joined.is_set():
+                    job.result()
+        except BaseException:
+            job.stop()
+            raise
+        return self
+
+    async def _relay(self) -> None:
+        try:
+            async with self._turn as turn:
+                self._joined.set()
+                async for event in turn:
+                    self._events.put(event)
+        finally:
+            self._events.put(None)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._open_job().stop()
+
+    def _open_job(self) -> Job[None]:
+        if self._job is None:
+            raise StateError("stream.unopened", "Use it as `with agent.stream(...) as turn`.")
+        return self._job
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        job = self._open_job()
+        while not self._ended:
+            try:
+                event = self._events.get(timeout=POLL)
+            except Empty:
+                continue
+            if event is not None:
+                return event
+            self._ended = True
+            job.join()
+            job.raise_error()
+        raise StopIteration
+
+    def text(self) -> Iterator[str]:
+        """This agent's own text, without its subagents'."""
+        own = self._runtime_id
+        return (e.text for e in self if isinstance(e, TextDelta) and e.runtime_id == own)
+
+    @property
+    def reply(self) -> Reply[T]:
+        """The reply, once the turn has ended. Raises the turn's error if it failed."""
+        return self._turn.reply

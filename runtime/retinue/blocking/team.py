@@ -1,0 +1,99 @@
+"""`retinue.Retinue` with no `await`. Each member means what it means there."""
+
+import atexit
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from types import MappingProxyType
+from typing import Any, Self, Unpack
+
+from anyio.from_thread import start_blocking_portal
+
+from retinue_providers.route import Route
+
+from .. import team
+from ..discovery import ProviderStatus
+from ..errors import StateError
+from ..events import Event
+from ..registry import StateRegistry
+from ..spawning import SpawnOptions
+from ..store.journal import StoredAgent
+from ..store.restoring import RestoreOptions
+from ..subagents.definition import Subagent
+from ..subscriptions import Subscription
+from .agent import Agent
+from .loop import Loop
+
+
+class Retinue:
+    """Open as soon as it is made, until `close()`, the end of its `with` block, or exit.
+
+    Args:
+        inner: An async team that is not open yet, such as a `Script`'s.
+        backend: "asyncio" or "trio", for async tools that need one of them.
+        options: Those of `retinue.Retinue`, when there is no `inner`.
+    """
+
+    def __init__(
+        self, inner: team.Retinue | None = None, /, *, backend: str = "asyncio", **options: Any
+    ) -> None:
+        if inner is not None and (options or not isinstance(inner, team.Retinue)):
+            raise StateError("team.invalid", "Give either a retinue.Retinue or its options.")
+        if backend not in ("asyncio", "trio"):
+            raise StateError("team.invalid", 'Give backend as "asyncio" or "trio".')
+        self._inner = inner or team.Retinue(**options)
+        with ExitStack() as stack:
+            portal = stack.enter_context(start_blocking_portal(backend, name="retinue"))
+            self._loop = Loop(portal)
+            stack.enter_context(portal.wrap_async_context_manager(self._inner))
+            self._stack = stack.pop_all()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stop every agent, write what the store is owed, and end the thread."""
+        self._loop.require_elsewhere()
+        atexit.unregister(self.close)
+        try:
+            self._stack.close()
+        finally:
+            self._loop.running = False
+
+    @property
+    def agents(self) -> Mapping[str, Agent]:
+        """The agents that are live now, by id."""
+        live = self._loop.call(lambda: dict(self._inner.agents))
+        return MappingProxyType({id: Agent(self._loop, agent) for id, agent in live.items()})
+
+    @property
+    def registry(self) -> StateRegistry:
+        return self._inner.registry
+
+    def spawn(self, target: str | Route | Subagent, **options: Unpack[SpawnOptions]) -> Agent:
+        return Agent(self._loop, self._loop.call(lambda: self._inner.spawn(target, **options)))
+
+    def subscribe(self, fn: Callable[[Any], object], *types: type[Event]) -> Subscription:
+        return self._loop.call(lambda: self._inner.subscribe(fn, *types))
+
+    def providers(self) -> Sequence[ProviderStatus]:
+        return self._loop.wait(self._inner.providers)
+
+    def restore(self, runtime_id: str, **options: Unpack[RestoreOptions]) -> Agent:
+        restored = self._loop.wait(lambda: self._inner.restore(runtime_id, **options))
+        return Agent(self._loop, restored)
+
+    def flush(self) -> None:
+        self._loop.wait(self._inner.flush)
+
+    def stored(self) -> Sequence[StoredAgent]:
+        return self._loop.wait(self._inner.stored)
+
+    def export(self, runtime_id: str) -> dict[str, Any]:
+        return self._loop.wait(lambda: self._inner.export(runtime_id))
+
+    def delete(self, runtime_id: str) -> None:
+        self._loop.wait(lambda: self._inner.delete(runtime_id))
