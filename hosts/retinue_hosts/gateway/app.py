@@ -17,14 +17,13 @@ from . import chat_request, chat_response, defaults, generate
 from .door import Door, fields_of, read_body
 from .job import Answer, Job
 from .outlet import Outlet
-from .refusals import Refusal
+from .refusals import Refusal, stopped
 from .relay import Relay, Show, logger
 from .routing import Menu
 
 _GENERATE, _CHAT, _MODELS = "/v1/generate", "/v1/chat/completions", "/v1/models"
 _METHODS = {_GENERATE: "POST", _CHAT: "POST", _MODELS: "GET"}
 _SCHEMA_THREADS = 2  # each competes with the event loop for the interpreter
-_FAREWELL_SECONDS = 5
 
 
 class Gateway:
@@ -88,6 +87,10 @@ class Gateway:
                 await self._serve(request, path, outlet)
         except Refusal as refusal:
             await outlet.refuse(refusal)
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True):
+                await outlet.refuse(stopped())
+            raise
         # Nothing that a caller wrote is logged: any of it could be a key.
         endpoint = path if path in _METHODS else "(other path)"
         logger.info("%s %s %.3f s", endpoint, outlet.status or "left", time.monotonic() - began)
@@ -122,8 +125,7 @@ class Gateway:
             async with anyio.create_task_group() as group:
                 group.start_soon(_cancel_on_disconnect, request.receive, group.cancel_scope)
                 if refusal := await self._respond(request, path, fields, outlet):
-                    with anyio.move_on_after(_FAREWELL_SECONDS):  # the caller may not be reading
-                        await outlet.refuse(refusal)
+                    await outlet.refuse(refusal)
                 group.cancel_scope.cancel()
         finally:
             self._active -= 1

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
+import anyio
 import msgspec
 from starlette.types import Message, Send
 
 from .refusals import Refusal
+
+_FAREWELL_SECONDS = 5
 
 
 class Outlet:
@@ -32,10 +35,11 @@ class Outlet:
         await self._write(b"data: [DONE]\n\n", last=True)
 
     async def refuse(self, refusal: Refusal) -> None:
-        if self.status is None:
-            await self.json(refusal.body, refusal.status, refusal.headers)
-        elif not self._ended:  # with no [DONE], so that a broken answer never looks whole
-            await self.event(refusal.body, last=True)
+        with anyio.move_on_after(_FAREWELL_SECONDS):  # the caller may have stopped reading
+            if self.status is None:
+                await self.json(refusal.body, refusal.status, refusal.headers)
+            elif not self._ended:  # with no [DONE], so that a broken answer never looks whole
+                await self.event(refusal.body, last=True)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
         self.status = status

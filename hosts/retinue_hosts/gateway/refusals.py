@@ -36,6 +36,10 @@ def invalid(message: str) -> Refusal:
     return Refusal(400, "INVALID_REQUEST", message)
 
 
+def stopped() -> Refusal:
+    return Refusal(503, "UNAVAILABLE", "The server stopped the request: try again.")
+
+
 def is_provider_failure(error: RetinueError) -> bool:
     return isinstance(error, ProviderError) or error.code in (_MISSING_KEY, "provider.unavailable")
 

@@ -10,6 +10,7 @@ import msgspec
 
 from retinue import (
     Agent,
+    LimitError,
     Limits,
     Message,
     OutputError,
@@ -22,7 +23,7 @@ from retinue import (
 from retinue.events import ApiError, ApiRequest, TextDelta, TextWithdrawn, ToolCalled
 
 from .job import Answer, Job
-from .refusals import Refusal, is_provider_failure, refusal_for
+from .refusals import Refusal, is_provider_failure, refusal_for, stopped
 from .routing import Plan
 from .validation import AnswerCheck
 
@@ -78,7 +79,7 @@ class Relay:
         if mock and failed and not self._shown:
             try:
                 return await self._ask([Route.of("mock")])
-            except (RetinueError, Refusal):
+            except Exception:  # whatever stopped it, the real failure is the one to report
                 logger.warning("The mock cannot satisfy the request, so the failure stands.")
         raise refusal
 
@@ -118,7 +119,7 @@ class Relay:
                 agent.cancel()
         elif event.kind == "context_length":
             self._overflow = ProviderError("context_length", event.message, status=event.status)
-            agent.cancel()
+            agent.limits = Limits(tokens=0)  # so that no summary is asked for
 
     async def _insist(self, agent: Agent) -> Answer:
         prompt = None
@@ -150,14 +151,14 @@ class Relay:
                 async for event in turn:
                     await self._pass_on(event)
             reply = turn.reply
+        except (LimitError, ProviderError) as error:
+            raise self._overflow or error from None
         except OutputError as error:
             if error.code != "output.cancelled" or error.reply is None:
                 raise
             reply = error.reply
-        if self._overflow is not None:
-            raise self._overflow
         if reply.stop_reason == "cancelled" and self._calling is None:
-            raise Refusal(503, "UNAVAILABLE", "The server stopped the request: try again.")
+            raise stopped()
         return reply
 
     async def _pass_on(self, event: object) -> None:

@@ -1,5 +1,6 @@
 """The gateway as a process: its socket, its log and its end."""
 
+import asyncio
 import logging
 import signal
 import socket
@@ -8,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from retinue import StateError
 
@@ -54,8 +55,14 @@ def serve(app: ASGIApp, listener: socket.socket, drain: int) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("retinue.gateway").setLevel(logging.INFO)
     _allow_many_sockets()
+
+    async def quietly(scope: Scope, receive: Receive, send: Send) -> None:
+        # uvicorn cancels what outlasts the drain, and would log a traceback for each.
+        with suppress(asyncio.CancelledError):
+            await app(scope, receive, send)
+
     config = uvicorn.Config(
-        app,
+        quietly,
         lifespan="on",
         ws="none",
         log_config=None,
