@@ -66,7 +66,7 @@ def _preset(name: str, base_url: str, model: str | None = None) -> ProviderSpec:
         "retinue_providers.wire.chat:provider",
         model,
         base_url,
-        (f"{name.upper()}_BASE_URL",),
+        (f"{name.upper()}_BASE_URL", f"{name.upper()}_API_BASE"),
         (f"{name.upper()}_API_KEY",),
         needs_key=hosted,
         price_id=name if hosted else None,
@@ -81,7 +81,7 @@ _BUILT_IN = (
         "retinue_providers.wire.anthropic:provider",
         "claude-sonnet-5-5",
         "https://api.anthropic.com",
-        ("ANTHROPIC_BASE_URL",),
+        ("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"),
         ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"),
         needs_key=True,
         price_id="anthropic",
@@ -111,6 +111,18 @@ _BUILT_IN = (
     _preset("groq", "https://api.groq.com/openai/v1", "openai/gpt-oss-120b"),
     _preset("deepseek", "https://api.deepseek.com", "deepseek-v4-flash"),
     _preset("mistral", "https://api.mistral.ai/v1", "mistral-medium-latest"),
+    # The programs choose their own default model, and have their own login.
+    ProviderSpec(
+        "claude-code",
+        "retinue_providers.programs.claude_code:provider",
+        "default",
+        price_id="anthropic",
+        tiers=_tiers("haiku", "haiku", "sonnet", "opus"),
+    ),
+    ProviderSpec(
+        "codex", "retinue_providers.programs.codex:provider", "default", price_id="openai"
+    ),
+    ProviderSpec("copilot", "retinue_providers.programs.copilot:provider", "default"),
     ProviderSpec(
         "local", "retinue_providers.local:provider", "HuggingFaceTB/SmolLM2-360M-Instruct"
     ),

@@ -24,6 +24,7 @@ class Request(Struct, frozen=True):
     system: str = ""
     tools: Sequence[ToolSpec] = ()
     output_schema: Mapping[str, Any] | None = None
+    owner: str = ""  # the id of the agent whose history this is; empty for a summary
 
 
 class Provider:

@@ -10,6 +10,7 @@ from retinue_providers.secrecy import ApiKey, Bearer
 from retinue_providers.usage import Usage
 
 from .agent import Agent
+from .discovery import ProviderStatus
 from .errors import (
     LimitError,
     MissingRuntimeStateError,
@@ -23,7 +24,9 @@ from .keys import environment_keys
 from .limits import Limits
 from .registry import StateRegistry
 from .reply import Reply
+from .spawning import SpawnOptions
 from .state import RuntimeState
+from .store.journal import StoredAgent
 from .stream import TurnStream
 from .subagents.definition import Subagent
 from .subagents.files import load_subagents
@@ -49,15 +52,18 @@ __all__ = [
     "OutputError",
     "Price",
     "ProviderError",
+    "ProviderStatus",
     "Reply",
     "Retinue",
     "RetinueError",
     "Retry",
     "Route",
     "RuntimeState",
+    "SpawnOptions",
     "StateError",
     "StateRegistry",
     "StoreError",
+    "StoredAgent",
     "Subagent",
     "Subscription",
     "Tool",

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, Unpack, overload
 
+from msgspec.structs import replace
+
 from retinue_providers.messages import Message, user_note
 from retinue_providers.route import Route
 from retinue_providers.usage import Usage
 
 from . import editing
 from .actor import Actor
+from .behaviour import ToolLike, behaviour_of
 from .discovery import models_of
 from .embedding import embed
 from .errors import StateError
@@ -19,7 +22,7 @@ from .output import Output
 from .reply import Reply
 from .spawning import SpawnOptions, UpdateOptions, spawn
 from .state import RuntimeState, routes_of
-from .store.records import LimitsSet, Posted
+from .store.records import LimitsSet, Posted, ToolsSet
 from .stream import TurnStream
 from .subagents.definition import Subagent
 from .subagents.fan_out import fan_out
@@ -75,6 +78,19 @@ class Agent:
     @property
     def children(self) -> Sequence["Agent"]:
         return tuple(child.agent for child in list(self._actor.children.values()))
+
+    @property
+    def tools(self) -> Sequence[ToolLike]:
+        """Assign a new list to change them from the next turn on."""
+        return (*self._actor.behaviour.tools, *self._actor.behaviour.sources)
+
+    @tools.setter
+    def tools(self, tools: Sequence[ToolLike]) -> None:
+        actor = self._actor
+        actor.require_open()
+        given = behaviour_of(tools=tools, subagents=actor.behaviour.subagents)
+        actor.behaviour = replace(actor.behaviour, tools=given.tools, sources=given.sources)
+        actor.journal.write(ToolsSet(given.tool_names()))
 
     @property
     def limits(self) -> Limits:

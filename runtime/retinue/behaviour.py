@@ -39,6 +39,9 @@ class Behaviour(Struct, frozen=True):
     approver: Approver | None
     deps: Any
 
+    def tool_names(self) -> tuple[str, ...]:
+        return *(tool.name for tool in self.tools), *(source.name for source in self.sources)
+
 
 def listed(items: Any, what: str) -> tuple[Any, ...]:
     if items is not None and (isinstance(items, str) or not isinstance(items, Iterable)):

@@ -94,6 +94,8 @@ class _OfTurn(Event, frozen=True):
 
 class TurnStarted(_OfTurn, frozen=True):
     prompt: str  # empty for `proceed`
+    caller_id: str | None = None  # the agent whose tool call asked for this turn
+    call_id: str | None = None
 
 
 class TextDelta(_OfTurn, frozen=True, gc=False):

@@ -174,7 +174,7 @@ def _open_journal(actor: Actor, definition: str | None, call_id: str | None) -> 
             actor.metadata,
             actor.limits,
             behaviour.instructions if isinstance(behaviour.instructions, str) else None,
-            (*(tool.name for tool in behaviour.tools), *(item.name for item in behaviour.sources)),
+            behaviour.tool_names(),
             tuple(subagent.name for subagent in behaviour.subagents),
             definition,
             call_id,

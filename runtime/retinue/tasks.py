@@ -19,17 +19,13 @@ class Tasks:
     def __init__(self) -> None:
         self._group = anyio.create_task_group()
         self._thread = get_ident()
-        # anyio's own way in blocks the calling thread, which deadlocks if the loop waits for it.
-        loop: Any = anyio.lowlevel.current_token().native_token
-        self._schedule = getattr(loop, "call_soon_threadsafe", None) or loop.run_sync_soon
-        self._running = 0
+        self._token = anyio.lowlevel.current_token()
+        self._scopes: set[anyio.CancelScope] = set()
         self._idle: anyio.Event | None = None
         self._open = False
 
     async def open(self) -> None:
         await self._group.__aenter__()
-        # A cancelled application still gets an orderly end, from `aclose`.
-        self._group.cancel_scope.shield = True
         self._open = True
 
     @property
@@ -41,41 +37,66 @@ class Tasks:
         if get_ident() == self._thread:
             fn(*args)
         else:
-            with suppress(RuntimeError):  # the loop has ended, and the team with it
-                self._schedule(fn, *args)
+            self._schedule(fn, *args)
+
+    def _schedule(self, fn: Callable[..., object], *args: Any) -> None:
+        # Not from_thread.run_sync, which blocks, and so deadlocks if the loop waits for the caller.
+        with suppress(anyio.RunFinishedError):
+            self._token.backend_class.run_sync_soon(fn, args, self._token.native_token)
 
     def launch(self, work: Work, context: Context | None = None) -> None:
         """Start a task that ends with the team at the latest. Safe from any thread."""
-        self.call(self._start, work, context or copy_context())
+        context = copy_context() if context is None else context
+        if self.on_loop and _in_a_task():
+            self._start(work, context)
+        else:
+            self._schedule(self._start_by_relay, work, context)
+
+    def _start_by_relay(self, work: Work, context: Context) -> None:
+        async def relay() -> None:
+            self._start(work, context)
+
+        # Only from within a task can anyio start another in a context of our choosing.
+        if self._open:
+            self._group.start_soon(relay)
 
     def _start(self, work: Work, context: Context) -> None:
         if self._open:
-            self._running += 1
-            self._group.create_task(self._guarded(work), context=context)
+            # Shielded, so that a cancelled application still gets an orderly end.
+            self._scopes.add(scope := anyio.CancelScope(shield=True))
+            self._group.create_task(self._guarded(work, scope), name="retinue", context=context)
 
-    async def _guarded(self, work: Work) -> None:
+    async def _guarded(self, work: Work, scope: anyio.CancelScope) -> None:
         try:
-            await work()
+            with scope:
+                await work()
         except Exception:
             logger.exception("A background task failed.")
         except anyio.get_cancelled_exc_class():
-            # A stray CancelledError from a user's code would take the whole team down.
-            if self._group.cancel_scope.cancel_called:
-                raise
+            pass  # a stray one from a user's code, which would cancel the whole team
         finally:
-            self._running -= 1
-            if self._idle is not None and not self._running:
+            self._scopes.discard(scope)
+            if self._idle is not None and not self._scopes:
                 self._idle.set()
 
     async def settle(self, grace: float) -> None:
         """Give the remaining tasks some time to finish by themselves."""
-        if self._running:
+        if self._scopes:
             self._idle = anyio.Event()
             with anyio.move_on_after(grace):
                 await self._idle.wait()
 
     async def aclose(self) -> None:
         self._open = False
-        self._group.cancel_scope.cancel()
+        for scope in self._scopes:
+            scope.cancel()
         # The application's own error is not passed in, so it never becomes an exception group.
         await self._group.__aexit__(None, None, None)
+
+
+def _in_a_task() -> bool:
+    try:
+        anyio.lowlevel.current_token()
+    except anyio.NoEventLoopError:
+        return False  # a signal handler, or another bare callback of the loop
+    return True

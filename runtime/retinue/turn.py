@@ -47,11 +47,14 @@ class Turn(Ticket):
 
     async def play(self) -> Reply[Any]:
         """Run a turn that has joined its queue."""
+        started = False
         try:
             with self.scope:
                 await self.wait()
+                started = True
                 return await self._play_and_save()
-            self.actor.require_open()
+            if not started:
+                self.actor.require_open()
             return self._interrupted()
         finally:
             self.leave()
@@ -59,7 +62,8 @@ class Turn(Ticket):
     async def _play_and_save(self) -> Reply[Any]:
         actor = self.actor
         open_turn(self)
-        actor.emit(TurnStarted(*actor.stamp(), self.id, self.prompt.text if self.prompt else ""))
+        prompt = self.prompt.text if self.prompt else ""
+        actor.emit(TurnStarted(*actor.stamp(), self.id, prompt, *self.asked_by))
         try:
             reply = await self._loop_in_time()
             await self._save()
@@ -83,7 +87,7 @@ class Turn(Ticket):
         self.tools = await toolbox(actor)
         specs = [tool.spec for tool in self.tools.values()]
         schema = self.output.schema if self.output else None
-        request = Request((), await system_prompt(actor), specs, schema)
+        request = Request((), await system_prompt(actor), specs, schema, actor.state.runtime_id)
         while True:
             if history.step is not None:
                 await self.run_calls()

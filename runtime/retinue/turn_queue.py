@@ -44,6 +44,7 @@ class Ticket:
         self.feed: Feed | None = None
         self.caller: Ticket | None = None
         self.awaited: list[Ticket] = []
+        self.asked_by: tuple[str | None, str | None] = (None, None)  # an agent, and its call
         self._called: anyio.Event | None = None
 
     def join(self, *, detached: bool = False) -> None:
@@ -51,7 +52,9 @@ class Ticket:
         actor = self.actor
         actor.commons.require_loop()
         actor.require_open()
-        if not detached and (call := current_call()):
+        if call := current_call():
+            self.asked_by = (call.ticket.actor.state.runtime_id, call.id)
+        if call and not detached:
             refuse_deadlock(call.ticket, actor)
             self.caller = call.ticket
             call.ticket.awaited.append(self)

@@ -39,6 +39,10 @@ class LimitsSet(Record, frozen=True):
     limits: Limits
 
 
+class ToolsSet(Record, frozen=True):
+    names: tuple[str, ...]
+
+
 class Instructed(Record, frozen=True):
     text: str
 
@@ -117,6 +121,7 @@ AnyRecord = (
     Spawned
     | StateSet
     | LimitsSet
+    | ToolsSet
     | Instructed
     | Spent
     | ChildJoined

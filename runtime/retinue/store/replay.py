@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec import to_builtins
+from msgspec.structs import replace
 
 from ..actor import Actor
 from ..behaviour import behaviour_of
@@ -48,6 +49,8 @@ class Replay:
                 actor.state = state
             case records.LimitsSet(limits):
                 actor.limits = limits
+            case records.ToolsSet(names):
+                self.spawned = replace(self.spawned, tools=names)
             case records.Instructed(text):
                 actor.system = text
             case records.ChildJoined(id):

@@ -58,8 +58,11 @@ async def toolbox(actor: Actor) -> dict[str, Tool]:
     tools = list(behaviour.tools)
     if behaviour.subagents:
         tools += delegation_of(actor).tools()
+    for connection in actor.connections:
+        if connection.source not in behaviour.sources:
+            connection.scope.cancel()
     if behaviour.sources:
-        live = {id(connection.source): connection for connection in actor.connections}
+        live = {id(c.source): c for c in actor.connections if not c.scope.cancel_called}
         for connection in [live.get(id(s)) or Connection(actor, s) for s in behaviour.sources]:
             tools += await connection.tools()
         require_unique([tool.name for tool in tools], "tools")

@@ -1,0 +1,110 @@
+"""Guarantee 7."""
+
+import base64
+import logging
+import traceback
+
+import msgspec
+import pytest
+from rich.pretty import pretty_repr
+
+from retinue import ApiKey, Bearer, ProviderError, Route, StateError
+from retinue.events import StateChanged
+from support.proxy import Proxy
+from support.vendors import Call, Fail, Raw
+from support.waiting import of_type
+
+KEY, HEADER, PASSWORD = "sk-KEYKEYKEYKEYKEY/1234", "HEADERHEADERHEADER", "PASSWORDPASSWORD"
+BASIC = base64.b64encode(f"ann:{PASSWORD}".encode()).decode()
+ECHO = f"{KEY} {HEADER} {PASSWORD} {BASIC}"
+
+
+def assert_clean(*things):
+    text = repr(things) + pretty_repr(things)
+    assert not [s for s in ("KEYKEY", "HEADERHEADER", "PASSWORDPASS", BASIC) if s in text]
+
+
+def everything_in(error):
+    chain = []
+    while error is not None:
+        chain += [repr(error), vars(error), traceback.format_exception_only(error)]
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+@pytest.fixture
+def agent(spawn, wire):
+    with Proxy("ann", PASSWORD) as proxy:
+        yield spawn(wire, api_key=KEY, headers={"x-secret": HEADER}, proxy_url=proxy.url)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        Fail(401, ECHO),
+        Fail(503, "x" * 975 + ECHO),
+        Raw(f"<html>{ECHO}".encode(), status=502),
+        Raw(f'data: {{"error": {{"message": "{ECHO}"}}}}\n\n'.encode()),
+        Raw(f"data: {ECHO}\n\n".encode()),
+    ],
+)
+async def test_an_error_that_echoes_secrets_shows_none(agent, server, events, caplog, answer):
+    caplog.set_level(logging.DEBUG)
+    server.respond = lambda seen: answer
+    with pytest.raises(ProviderError) as caught:
+        await agent.ask("Hi")
+    assert server.requests[0].key == KEY
+    assert_clean(everything_in(caught.value), events, caplog.text)
+
+
+async def test_an_answer_or_a_tool_that_echoes_secrets_shows_none(agent, server, events):
+    def leak():
+        raise RuntimeError(ECHO)
+
+    child = agent.spawn(tools=[leak])
+    server.script(Call("leak", {"echo": ECHO}), Call("leak"), f"Your secrets: {ECHO}")
+    reply = await child.ask("Hi")
+    assert reply.text.startswith("Your secrets: ***")
+    assert_clean(reply, child.history, events)
+
+
+async def test_reprs_and_snapshots_are_masked(agent, events):
+    agent.update(
+        auth=Bearer(KEY), fallbacks=[Route.of("gemini", api_key=KEY, headers={"x": HEADER})]
+    )
+    state = agent.state
+    assert_clean(agent, state, state.auth, state.headers, state.fallbacks, ApiKey(KEY))
+    agent.update("mock", proxy_url=None)
+    first, _ = of_type(events, StateChanged)
+    assert first.snapshot.auth == Bearer("***1234")
+    assert_clean(events, msgspec.json.encode(events))
+
+
+def test_a_short_key_shows_nothing():
+    assert repr(ApiKey("abcd1234")) == "ApiKey(key='***')"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"api_key": f"{KEY}\n{KEY}"},
+        {"auth": KEY},
+        {"proxy_url": f"socks5://ann:{PASSWORD}@host"},
+        {"proxy_url": f"http://ann:{PASSWORD}"},
+        {"base_url": f"http://host/?key={KEY}"},
+        {"headers": {"x": f"{HEADER}\n."}},
+    ],
+)
+def test_a_refused_value_is_not_quoted(options):
+    with pytest.raises(StateError) as caught:
+        Route.of("openai", **options)
+    assert_clean(everything_in(caught.value))
+
+
+async def test_a_dead_proxy_is_reported_without_its_password(spawn):
+    with Proxy("ann", PASSWORD) as proxy:
+        url = proxy.url
+    with pytest.raises(ProviderError) as caught:
+        await spawn(api_key=KEY, proxy_url=url).ask("Hi")
+    assert caught.value.kind == "connection"
+    assert_clean(everything_in(caught.value))
