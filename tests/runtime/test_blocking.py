@@ -137,10 +137,9 @@ def test_another_thread_can_stop_a_turn(open_team, stop):
         started.wait()
         if stop == "cancel":
             agent.cancel()
-            assert asking.result().stop_reason == "cancelled"
         else:
             team.close()
-            assert asking.exception().code == "agent.closed"
+        assert asking.result().stop_reason == "cancelled"
 
 
 def test_leaving_a_stream_early_cancels_it(open_team):
