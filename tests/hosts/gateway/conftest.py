@@ -42,7 +42,7 @@ def operator(server, monkeypatch):
     for name, variable in (
         ("openai", "OPENAI_API_BASE"),
         ("gemini", "GEMINI_API_BASE"),
-        ("anthropic", "ANTHROPIC_BASE_URL"),
+        ("anthropic", "ANTHROPIC_API_BASE"),
     ):
         monkeypatch.setenv(variable, server.url(name))
         monkeypatch.setenv(f"{name.upper()}_API_KEY", f"operator-{name}-key")
