@@ -55,6 +55,10 @@ def show(heading: str, text: str = "") -> None:
     print(neutralise(f"\n== {heading}\n{text}".rstrip()), flush=True)
 
 
+def first_cause(error: BaseException) -> str:
+    return first_cause(error.exceptions[0]) if isinstance(error, ExceptionGroup) else str(error)
+
+
 async def start_lead(team: Retinue) -> Agent:
     """On the first vendor that has a key, or else on the local model."""
     keyed = {status.name for status in await team.providers() if status.has_key}
@@ -62,16 +66,6 @@ async def start_lead(team: Retinue) -> Agent:
     params = {"max_tokens": 60 if target == "local" else 2000}
     lead = team.spawn(target, name="lead", fallbacks=fallbacks, params=params)
     show(f"The lead starts on {lead.state.provider}:{lead.state.model}")
-    greeting = "Notes on some files will follow. Are you ready? Answer in one word."
-    try:
-        reply = await lead.ask(greeting)
-    except (ProviderError, StateError) as error:
-        if target != "local":
-            raise
-        show("The local model cannot be used, so a mock answers. It is not a model.", str(error))
-        lead.update("mock")
-        reply = await lead.proceed()
-    show("The lead's first turn", reply.text)
     return lead
 
 
@@ -80,7 +74,7 @@ async def read_files(lead: Agent, files: dict[str, str]) -> dict[str, str]:
 
     async def read(name: str) -> None:
         reader = lead.spawn(name=f"reader of {name}")
-        question = "In one short sentence, what is the text above about?"
+        question = "What does the text above describe? Answer in one short sentence."
         findings[name] = (await reader.ask(f"{files[name]}\n\n{question}")).text.strip()
 
     async with anyio.create_task_group() as group:
@@ -89,20 +83,39 @@ async def read_files(lead: Agent, files: dict[str, str]) -> dict[str, str]:
     return findings
 
 
+async def gather_notes(lead: Agent, files: dict[str, str]) -> str:
+    try:
+        findings = await read_files(lead, files)
+    except* (ProviderError, StateError) as errors:
+        if lead.state.provider != "local":
+            raise
+        cause = first_cause(errors)
+        show("The local model cannot be used, so a mock answers. It is not a model.", cause)
+        for reader in lead.children:
+            await reader.close()
+        lead.update("mock")
+        findings = await read_files(lead, files)
+    return "\n".join(f"{name}: {finding}" for name, finding in findings.items())
+
+
 async def demonstrate(files: dict[str, str]) -> None:
     async with Retinue() as team:
         with Console(team, file=sys.stdout, live=False):
             lead = await start_lead(team)
 
-            show(f"{len(files)} subagents read one file each, in parallel")
-            findings = await read_files(lead, files)
-            notes = "\n".join(f"{name}: {finding}" for name, finding in findings.items())
+            show("Subagents read one file each, in parallel")
+            notes = await gather_notes(lead, files)
             show("What they found", notes)
 
-            show("The lead changes its own state between turns, and keeps its history")
-            lead.update(params={"max_tokens": 2 * lead.state.params["max_tokens"]})
-            question = "Summarise all the notes above in one short paragraph."
-            reply = await lead.ask(f"Notes:\n{notes}\n\n{question}")
+            reply = await lead.ask(
+                f"Notes on the files of a project:\n\n{notes}\n\n"
+                "Suggest a short title for this project."
+            )
+            show("The lead's title", reply.text)
+
+            show("The lead gives itself room for a longer answer, and keeps its history")
+            lead.update(params={"max_tokens": 3 * lead.state.params["max_tokens"]})
+            reply = await lead.ask("Now summarise the notes in one paragraph, covering every file.")
 
         show(f"The answer, from {reply.provider}:{reply.model}", reply.text)
         usage = lead.tree_usage
@@ -123,7 +136,7 @@ def main() -> int:
     try:
         anyio.run(demonstrate, files)
     except* RetinueError as errors:
-        print(f"The demo failed: {neutralise(str(errors.exceptions[0]))}", file=sys.stderr)
+        print(f"The demo failed: {neutralise(first_cause(errors))}", file=sys.stderr)
         code = 1
     except* KeyboardInterrupt:
         code = 130

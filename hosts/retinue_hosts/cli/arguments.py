@@ -42,8 +42,10 @@ class _Version(argparse.Action):
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     if argv and argv[0] in MODULES:
-        # Intermixed, so that flags may stand between the words of a prompt.
         parser = _command_parser(argv[0])
+        if argv[0] in ("run", "chat") and "--api-key" in (word.partition("=")[0] for word in argv):
+            raise UsageError("Others can read a command line: name a variable with --api-key-env.")
+        # Intermixed, so that flags may stand between the words of a prompt.
         parse_rest = parser.parse_args if "--" in argv else parser.parse_intermixed_args
         return parse_rest(argv[1:], argparse.Namespace(command=argv[0]))
     parser = _Parser(prog="retinue", description="Run LLM agents.", epilog=_EXIT_CODES)

@@ -47,8 +47,9 @@ async def _chat(arguments: argparse.Namespace, settings: Settings, store: Path) 
         async with Retinue(store=store) as team:
             front: Front
             if interactive:
-                from .terminal import TerminalFront
+                from .terminal import TerminalFront, terminal_restorer
 
+                interrupts.before_abort = terminal_restorer()
                 front = TerminalFront(team, arguments.quiet)
             else:
                 front = PipedFront(team)
@@ -128,6 +129,7 @@ class _Conversation:
         self._fit_tools()
         agent.subscribe(self._fit_tools, StateChanged)
         front.greet(agent, commands)
+        self._interrupts.spare_outermost = front.is_interactive  # one Ctrl-C too many is no exit
         while not self._over and (line := await front.read()) is not None:
             if line := line.strip():
                 with self._interrupts.scope() as scope:

@@ -2,8 +2,10 @@
 
 import codecs
 import os
+import re
 import sys
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -68,12 +70,21 @@ def _read(path: Path, trusted: bool) -> Layer:
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+        raise UsageError(f"{path} is not valid TOML: {error}.{_pasted(text)}") from None
     profiles = values.get("profiles", {})
     tables = isinstance(profiles, dict) and all(isinstance(t, dict) for t in profiles.values())
     if not tables or isinstance(values.get("profile"), dict):
         raise UsageError(f"{path}: write each profile as a [profiles.NAME] table.")
     return Layer(str(path), values, path.parent, trusted)
+
+
+def _pasted(text: str) -> str:
+    """Names what copying from a web page leaves behind, as most of it cannot be seen."""
+    if stray := re.search("```|[\u00a0\u200b\u2018\u2019\u201c\u201d]", text):
+        line = text.count("\n", 0, stray.start()) + 1
+        what = "code fence" if stray[0] == "```" else unicodedata.name(stray[0]).lower()
+        return f" Line {line} has a {what}: retype it without."
+    return ""
 
 
 def _top_level(file: Layer) -> Layer:

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import signal
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, Self
@@ -16,14 +17,16 @@ _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasat
 class Interrupts:
     """Ctrl-C cancels the innermost `scope()`. SIGTERM and SIGHUP cancel them all.
 
-    A second signal that finds nothing left to cancel ends the process at once.
+    If that has not worked within a second, another Ctrl-C ends the process at once.
     """
 
     def __init__(self) -> None:
         self.exit_code = 0  # what a shell reports for the last signal
+        self.spare_outermost = False  # from Ctrl-C
+        self.before_abort: Callable[[], None] = lambda: None
         self._scopes: list[anyio.CancelScope] = []
         self._previous: dict[int, Any] = {}
-        self._pending = False
+        self._pending_since: float | None = None
 
     def __enter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
@@ -34,7 +37,8 @@ class Interrupts:
 
     def __exit__(self, *exc_info: object) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, handler)
+            # Python now waits for abandoned threads, where a KeyboardInterrupt prints a traceback.
+            signal.signal(number, signal.SIG_DFL if self.exit_code else handler)
 
     @contextmanager
     def scope(self) -> Iterator[anyio.CancelScope]:
@@ -44,12 +48,19 @@ class Interrupts:
                 yield scope
             finally:
                 self._scopes.pop()
-                self._pending = self._pending and not self._scopes
+                if self._scopes:
+                    self._pending_since = None
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
+        is_ctrl_c, now = number == signal.SIGINT, time.monotonic()
+        if is_ctrl_c and self._pending_since is not None and now - self._pending_since > 1:
+            try:
+                self.before_abort()
+            finally:
+                os._exit(128 + number)
+        if is_ctrl_c and self.spare_outermost and len(self._scopes) == 1:
+            return
         self.exit_code = 128 + number
-        if self._pending and number == signal.SIGINT:
-            os._exit(self.exit_code)
-        self._pending = True
-        for scope in self._scopes[-1:] if number == signal.SIGINT else self._scopes:
+        self._pending_since = self._pending_since or now
+        for scope in self._scopes[-1:] if is_ctrl_c else self._scopes:
             self._loop.call_soon_threadsafe(scope.cancel)

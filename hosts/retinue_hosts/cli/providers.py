@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from collections.abc import Sequence
 from typing import Any
 
 import anyio
@@ -28,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     return Exit.OK
 
 
-async def _statuses() -> Sequence[dict[str, Any]]:
+async def _statuses() -> list[dict[str, Any]]:
     async with Retinue() as team:
         rows: list[dict[str, Any]] = msgspec.to_builtins(list(await team.providers()))
     for row in rows:

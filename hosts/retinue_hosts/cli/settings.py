@@ -13,7 +13,7 @@ from typing import Any
 from ..params import NEUTRAL_PARAMS, param_name, param_value
 from .config_files import Layer, file_layers
 from .exits import UsageError
-from .trust import CEILINGS, check_trust, provider_of
+from .trust import ONLY_LOWERED, check_trust, provider_of
 
 FLAGS = "the command line"
 _PATHS = ("agents", "mcp", "log")
@@ -87,7 +87,7 @@ def _lay_over(values: dict[str, Any], origins: dict[str, Layer], layer: Layer) -
     for name in _unbound(values, new):
         del values[name], origins[name]
     for name, value in new.items():
-        if layer.trusted or name not in CEILINGS or value <= values.get(name, value):
+        if layer.trusted or name not in ONLY_LOWERED or value <= values.get(name, value):
             values[name], origins[name] = value, layer
 
 
@@ -143,7 +143,7 @@ def _variable(raw: object) -> str:
 
 
 def _targets(raw: object) -> list[str]:
-    items = raw if isinstance(raw, list) else [raw]
+    items: list[Any] = raw if isinstance(raw, list) else [raw]
     if not all(isinstance(item, str) for item in items):
         raise ValueError('a list of targets, like ["gemini", "openai"]')
     targets = [target.strip() for item in items for target in item.split(",")]

@@ -1,7 +1,8 @@
 """The chat at a terminal: prompt_toolkit reads, and rich draws."""
 
+import os
 import sys
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
@@ -184,6 +185,21 @@ def _without_echo() -> Iterator[None]:
     finally:
         with suppress(termios.error):  # the terminal may be gone
             termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+
+
+def terminal_restorer() -> Callable[[], None]:
+    """A function that puts back the cursor and the present modes, safe in a signal handler."""
+    if sys.platform == "win32":
+        return lambda: None
+    import termios
+
+    usual = termios.tcgetattr(sys.stdin)
+
+    def restore() -> None:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
+        os.write(sys.stdout.fileno(), b"\x1b[?25h\n")
+
+    return restore
 
 
 def _discard_typed_keys() -> None:

@@ -13,9 +13,10 @@ from ..params import NEUTRAL_PARAMS
 from .config_files import NAME, Layer
 from .exits import UsageError
 
-CEILINGS = ("max_cost", "max_steps", "max_seconds")  # which it may only lower
+CEILINGS = ("max_cost", "max_steps", "max_seconds")
+ONLY_LOWERED = ("tools", *CEILINGS)
 
-_HARMLESS = ("instructions", "tools", *CEILINGS, *(f"params.{name}" for name in NEUTRAL_PARAMS))
+_HARMLESS = ("instructions", *ONLY_LOWERED, *(f"params.{name}" for name in NEUTRAL_PARAMS))
 _PLAIN_PROVIDERS = (
     "anthropic gemini openai openai-chat ollama vllm openrouter groq deepseek mistral mock".split()
 )
