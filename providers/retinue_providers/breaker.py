@@ -42,6 +42,9 @@ class Breakers:
     def is_open(self, link: Link) -> bool:
         return self._opened(link) is not None
 
+    def is_brief(self, pause: float) -> bool:
+        return pause <= 4 * self._retry.base_delay
+
     async def admit(self, link: Link, *, last_resort: bool) -> ProviderError | None:
         """None lets the request go, perhaps as the one probe. Follow it with `record`.
 
@@ -51,7 +54,7 @@ class Breakers:
         if (circuit := self._opened(link)) is None:
             return None
         wait = circuit.open_until - anyio.current_time()
-        if last_resort and 0 < wait <= 4 * self._retry.base_delay:
+        if last_resort and wait > 0 and self.is_brief(wait):
             verdict = circuit.verdict
             with anyio.move_on_after(wait):
                 await verdict.wait()

@@ -96,11 +96,12 @@ async def resolve(route: Route, find_key: KeyFinder, idle_timeout: float) -> Lin
 async def _token(auth: Bearer) -> str:
     if isinstance(auth.token, str):
         return auth.token
+    refresh = auth.token
     try:
-        if iscoroutinefunction(auth.token):
-            token: Any = auth.token()
+        if iscoroutinefunction(refresh):
+            token: Any = refresh()
         else:  # Refreshing usually blocks on the network.
-            token = await anyio.to_thread.run_sync(auth.token, abandon_on_cancel=True)
+            [token] = await anyio.to_thread.run_sync(lambda: [refresh()], abandon_on_cancel=True)
         token = await token if isawaitable(token) else token
     except Exception as error:
         failure = type(error).__name__  # its text may quote a client secret

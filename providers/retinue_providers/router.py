@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import anyio
+import anyio.lowlevel
 from msgspec.structs import replace
 
 from .breaker import Breakers
@@ -109,10 +110,10 @@ class _Journey:
             await gate.acquire()
         try:
             if refusal := await router.breakers.admit(link, last_resort=len(remaining) == 1):
-                self._note(link, refusal)
-                self._leave(route, refusal.kind)
+                self._turned_away(link, refusal, last_resort=len(remaining) == 1)
                 return None
             await self._errand.ready()
+            await anyio.lowlevel.checkpoint_if_cancelled()
             if self._errand.routes() is not routes:
                 return None  # an update landed while this waited
             draft, error = await self._send(provider, link)
@@ -203,6 +204,14 @@ class _Journey:
         else:
             self._errand.retrying(route, error, self._tries[route] + 1, delay)
             await anyio.sleep(delay)
+
+    def _turned_away(self, link: Link, refusal: ProviderError, last_resort: bool) -> None:
+        """An open circuit counts as a try, so a request outlasts a blip but not an outage."""
+        self._note(link, refusal)
+        self._tries[link.route] += 1
+        brief = self._router.breakers.is_brief(refusal.retry_after or 0)
+        if not (last_resort and brief and self._tries[link.route] < self._router.retry.attempts):
+            self._leave(link.route, refusal.kind)
 
     def _leave(self, route: Route, reason: str) -> None:
         self._spent.append(route)

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import anyio.lowlevel
+
 from retinue_providers.draft import Draft, Kind
 from retinue_providers.messages import Message, ToolCall, ToolResult
 from retinue_providers.provider import Request
@@ -42,6 +44,8 @@ class Answering(Errand):
             ]
         )
         turn.loops.watch_text(deltas)
+        if turn.scope.cancel_called:  # by a subscriber, just now
+            await anyio.lowlevel.checkpoint()
         # Only readers that are waiting for this turn slow it; any other could be waiting on it.
         ticket: Ticket | None = turn
         while ticket is not None:

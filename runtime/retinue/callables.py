@@ -23,5 +23,6 @@ async def call_unblocking(fn: Callable[[], Any], limiter: anyio.CapacityLimiter)
     """Await an async function, or run a sync one in a thread that cancellation abandons."""
     if is_async(fn):
         return await fn()
-    value = await anyio.to_thread.run_sync(fn, abandon_on_cancel=True, limiter=limiter)
+    # Boxed, because trio refuses a thread that returns a coroutine.
+    [value] = await anyio.to_thread.run_sync(lambda: [fn()], abandon_on_cancel=True, limiter=limiter)
     return await settled(value)
