@@ -1,0 +1,106 @@
+"""The provider that every program shares: it decides whether to resume, and starts the run."""
+
+import os
+import shutil
+import tempfile
+from hashlib import blake2b
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ..draft import Draft
+from ..errors import ProviderError, StateError
+from ..jsontext import encode
+from ..link import Link
+from ..provider import Provider, Request
+from ..schemas import schema_instructions
+from .bridge import relay_command
+from .options import Options
+from .program import Job, Program
+from .run import SOCKET, Run
+from .sessions import Session, Sessions
+from .transcript import prompt_for
+
+_LONGEST_PARENT = 80  # a socket's whole path must fit in 104 bytes
+
+
+class ProgramProvider(Provider):
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._sessions = Sessions()
+
+    def lacks(self, link: Link) -> str | None:
+        try:
+            self._executable(self._options(link))
+        except ProviderError as error:
+            return str(error)
+        return None
+
+    def _options(self, link: Link) -> Options:
+        options = Options.of(link.vendor_params)
+        if objection := self._program.objection(link, options):
+            raise StateError("params.invalid", objection)
+        return options
+
+    def _executable(self, options: Options) -> str:
+        program = self._program
+        if os.name != "posix":
+            raise ProviderError("not_found", f"Retinue runs {program.title} only on Unix: use WSL.")
+        if found := shutil.which(options.path or program.executable):
+            return os.path.abspath(found)
+        where = f"at {options.path}" if options.path else f"on PATH as `{program.executable}`"
+        raise ProviderError(
+            "not_found",
+            f"{program.title} was not found {where}: install it with `{program.install}`, "
+            "or give its location in params['path'].",
+        )
+
+    async def generate(self, request: Request, link: Link, draft: Draft) -> None:
+        options = self._options(link)
+        if not request.owner:  # a summary, which has no business with the files
+            options = Options(path=options.path)
+        if request.output_schema is not None:
+            system = schema_instructions(request.system, request.output_schema)
+            request = replace(request, system=system)
+        described = (link.identity, replace(options, stop_marker=None), request.system)
+        settings = blake2b(encode((*described, request.tools))).digest()
+        session = await self._sessions.take(request.owner, request.messages, settings)
+        resuming = session.id is not None
+        try:
+            await self._run(request, options, session, draft)
+        except ProviderError as error:
+            # Programs delete old sessions, and each has its own words for not finding one.
+            began = draft.shown or draft.acted or draft.usage.total_tokens
+            if not resuming or error.kind != "protocol" or began:
+                raise
+            await self._run(request, options, Session(settings), draft)
+
+    async def _run(
+        self, request: Request, options: Options, session: Session, draft: Draft
+    ) -> None:
+        resumable = False
+        try:
+            with _scratch_folder() as scratch:
+                tools = [tool.name for tool in request.tools]
+                relay = relay_command(Path(scratch, SOCKET))
+                job = Job(
+                    draft.link, options, request.system, tools, relay, Path(scratch), session.id
+                )
+                run = Run(self._program, job, session, draft)
+                prompt = prompt_for(request.messages[session.length :])
+                await run.perform(self._executable(options), request, prompt)
+            account = run.account
+            account.conclude(structured=request.output_schema is not None)
+            session.id, session.totals = account.session, account.totals
+            session.holds([*request.messages, *account.steps, draft.message()])
+            resumable = bool(request.owner and session.id and run.clean_exit)
+        finally:
+            await (self._sessions.keep(request.owner, session) if resumable else session.discard())
+
+    async def aclose(self) -> None:
+        await self._sessions.aclose()
+
+
+def _scratch_folder() -> "tempfile.TemporaryDirectory[str]":
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_PARENT else "/tmp"
+    return tempfile.TemporaryDirectory(prefix="retinue-", dir=parent, ignore_cleanup_errors=True)
