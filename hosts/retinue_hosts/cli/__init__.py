@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from .arguments import MODULES, parse
 from .exits import Exit
 
 __all__ = ["main"]
@@ -16,6 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit code."""
     _open_standard_streams()
     try:
+        from .arguments import MODULES, parse
+
         arguments = parse(sys.argv[1:] if argv is None else argv)
         from .failures import log_in_one_line
 

@@ -20,6 +20,7 @@ _REMEDIES = (
     (r"state one with Retinue\(prices=.*", "choose another model, or drop --max-cost."),
     (r", then (call )?proceed\(\)", ""),
     (r"restore with proxy_url=", "give it again with --proxy"),
+    (r"in another team", "in another process"),
     (r"^base_url ", "The base URL "),
     (r"^proxy_url ", "The proxy "),
     (r"move them to headers=", "give the key with --api-key-env"),

@@ -33,7 +33,9 @@ def check_trust(values: Mapping[str, Any], origins: Mapping[str, Layer]) -> None
     if refused := [name for name in found if not _is_allowed(name, values[name])]:
         named = [f"{n} = {values[n]!r}" if n in ("model", "fallback") else n for n in refused]
         _refuse(found[refused[0]], f"set {', '.join(named)}")
-    if "model" in found and "api_key_env" in values and "base_url" not in values:
+    # A key that was set beside a model has already been dropped if the provider changed.
+    loose_key = "api_key_env" in values and "model" not in origins["api_key_env"].values
+    if "model" in found and loose_key and "base_url" not in values:
         _refuse(found["model"], f"choose the provider that gets the key in {values['api_key_env']}")
 
 

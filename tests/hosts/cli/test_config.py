@@ -143,6 +143,18 @@ def test_a_key_stays_with_the_provider_it_was_set_beside(
     assert sent == [("openai-chat", "office-key"), ("anthropic", "anthropic-key")]
 
 
+def test_a_found_file_may_pick_another_model_but_not_undo_no_tools(
+    retinue, vendors, folder, own_config, monkeypatch
+):
+    monkeypatch.setenv("OFFICE_KEY", "office-key")
+    own_config.write_text('model = "anthropic"\napi_key_env = "OFFICE_KEY"\ntools = false')
+    (folder / "retinue.toml").write_text('model = "anthropic:claude-haiku-4-5"\ntools = true')
+    vendors.script("Done.")
+    retinue("run", "Hi")
+    (request,) = vendors.requests
+    assert (request.model, request.key, request.tools) == ("claude-haiku-4-5", "office-key", [])
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
