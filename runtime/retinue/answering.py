@@ -49,7 +49,7 @@ class Answering(Errand):
         # Only readers that are waiting for this turn slow it; any other could be waiting on it.
         ticket: Ticket | None = turn
         while ticket is not None:
-            if ticket.feed is not None and ticket.feed.full:
+            if ticket.feed is not None and len(ticket.feed.events) > ticket.feed.room:
                 await ticket.feed.wait_for_room()
             ticket = ticket.caller
 

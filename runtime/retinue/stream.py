@@ -1,7 +1,8 @@
 """A turn seen as it happens."""
 
+import math
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import anyio
@@ -22,46 +23,44 @@ _UNREAD_LIMIT = 256
 class Feed:
     """The events between a turn and its reader, handed over a batch at a time."""
 
-    __slots__ = ("_arrived", "_bounded", "_drained", "_tasks", "events", "finished", "reader")
-
     def __init__(self, tasks: Tasks) -> None:
         self._tasks = tasks
         self.events: deque[Event] = deque()
         self.finished = False
         self.reader = anyio.get_current_task().id
-        self._bounded = True
-        self._arrived: anyio.Event | None = None
+        self.room: float = _UNREAD_LIMIT
+        # A semaphore, because it can be used again: making an Event for each token costs more.
+        self._bell = anyio.Semaphore(0, fast_acquire=True)
+        self._listening = 0
         self._drained: anyio.Event | None = None
 
     def extend(self, events: Iterable[Event]) -> None:
         self.events.extend(events)
-        self._tasks.call(self._wake_reader)
+        self._tasks.call(self._ring)
 
     def finish(self) -> None:
         self.finished = True
-        self._wake_reader()
+        self._ring()
 
     def unbind(self) -> None:
-        self._bounded = False
+        self.room = math.inf
         self._wake_writers()
-
-    @property
-    def full(self) -> bool:
-        return len(self.events) > _UNREAD_LIMIT and self._bounded
 
     async def wait_for_room(self) -> None:
         self._drained = self._drained or anyio.Event()
         await self._drained.wait()
 
-    async def wait_for_events(self) -> None:
-        self._wake_writers()
-        self._arrived = self._arrived or anyio.Event()
-        await self._arrived.wait()
+    def wait_for_events(self) -> Awaitable[None]:
+        """May return with none: check again."""
+        if self._drained is not None:
+            self._wake_writers()
+        self._listening += 1
+        return self._bell.acquire()
 
-    def _wake_reader(self) -> None:
-        if self._arrived is not None:
-            self._arrived.set()
-            self._arrived = None
+    def _ring(self) -> None:
+        while self._listening:
+            self._listening -= 1
+            self._bell.release()
 
     def _wake_writers(self) -> None:
         if self._drained is not None:
@@ -129,7 +128,7 @@ class TurnStream(Generic[T]):
 
     def text(self) -> AsyncIterator[str]:
         """This agent's own text, without its subagents'."""
-        return _Text(self, self._open_feed().events, self._turn.id)
+        return _Text(self, self._open_feed(), self._turn.id)
 
     @property
     def reply(self) -> Reply[T]:
@@ -144,17 +143,19 @@ class TurnStream(Generic[T]):
 class _Text:
     # A class, as an async generator left half way would need closing.
 
-    def __init__(self, stream: TurnStream[Any], events: deque[Event], turn_id: str) -> None:
+    def __init__(self, stream: TurnStream[Any], feed: Feed, turn_id: str) -> None:
         self._stream = stream
-        self._events = events
+        self._feed = feed
         self._turn_id = turn_id
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> str:
-        events = self._events
+        feed = self._feed
         while True:
-            event = events.popleft() if events else await self._stream.__anext__()
+            while not feed.events and not feed.finished:
+                await feed.wait_for_events()
+            event = feed.events.popleft() if feed.events else await anext(self._stream)
             if type(event) is TextDelta and event.turn_id == self._turn_id:
                 return event.text

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import aiohttp
 
+from .connector import Connector
 from .exchange import Outgoing, broken, refused_by_proxy, silent_for
 
 _FAILURES = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
@@ -76,7 +77,7 @@ class _Response:
 class Pool:
     def __init__(self, proxy_url: str | None, context: ssl.SSLContext | bool) -> None:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=context),
+            connector=Connector(context),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(),
             proxy=proxy_url,
