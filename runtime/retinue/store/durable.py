@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import anyio
+
 from ..errors import StoreError
 from .database import Database
 from .journal import Journal, Store, StoredAgent
@@ -47,8 +49,11 @@ class _Journal(Journal):
 
 
 class DurableStore(Store):
-    def __init__(self, connect: Callable[[], Database]) -> None:
+    """`grace` is how long an owner that seems alive is given to turn out dead."""
+
+    def __init__(self, connect: Callable[[], Database], grace: float = 0) -> None:
         self._connect = connect
+        self._grace = grace
         self._live: dict[str, Claim] = {}
 
     async def open(self) -> None:
@@ -69,12 +74,23 @@ class DurableStore(Store):
         claim = Claim(runtime_id)
         journal = _Journal(self._writer, self._live, claim)
         try:
-            records = await self._writer.run(lambda ledger: ledger.take(claim))
+            records = await self._take(claim)
         except BaseException:
             journal.release()  # the thread may have taken it already
             raise
         self._live.setdefault(runtime_id, claim)
         return journal, records
+
+    async def _take(self, claim: Claim) -> list[Record]:
+        deadline = anyio.current_time() + self._grace
+        while True:
+            last = anyio.current_time() >= deadline
+            try:
+                return await self._writer.run(lambda ledger: ledger.take(claim))
+            except StoreError as error:
+                if error.code != "store.busy" or last:
+                    raise
+            await anyio.sleep(self._grace / 4)
 
     async def read(self, runtime_id: str) -> list[Record]:
         return await self._writer.run(lambda ledger: ledger.read(runtime_id))

@@ -180,7 +180,8 @@ class Ledger:
             self._require_free(id, [member for (member,) in family])
             self._require_detached(id)
             for table in ("retinue_records", "retinue_agents"):
-                self.database.execute(f"DELETE FROM {table} WHERE runtime_id IN ({_FAMILY})", id)
+                sql = f"DELETE FROM {table} WHERE runtime_id IN ({{rows}})"
+                self.database.execute_on_rows(sql, ("text",), family)
 
         self.database.transact(work)
 

@@ -9,6 +9,7 @@ from .database import Database
 from .durable import DurableStore
 from .journal import Store
 
+_POSTGRES_GRACE = 0.2  # seconds; the server takes a moment to notice that an owner was killed
 _CONNECTION_STRING = re.compile(r"://|^postgres(ql)?:/|(^|\s)(host|dbname|password)\s*=")
 
 
@@ -16,7 +17,7 @@ def store_at(location: str | os.PathLike[str]) -> Store:
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None
     if isinstance(text, str):
         if text.startswith(("postgresql://", "postgres://")):
-            return DurableStore(partial(_postgres, text))
+            return DurableStore(partial(_postgres, text), _POSTGRES_GRACE)
         is_path = text.strip() not in ("", ":memory:") and "\0" not in text
         if is_path and not _CONNECTION_STRING.search(text):
             return DurableStore(partial(_sqlite, os.path.expanduser(text)))

@@ -1,7 +1,6 @@
 """PostgreSQL, over one connection that also holds the team's advisory lock."""
 
 import re
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from .database import TABLES, Database, Row, T, new_token
 
 _SETUP_LOCK = (int.from_bytes(b"RTNU"), 0)
 _TRIES_AFTER_A_RACE = 5
-_GRACE_SECONDS = 0.25  # a killed owner's server process takes a moment to notice
 
 # Both ends give up on a silent peer after about ten seconds. The URL can override the client's.
 _CLIENT = {
@@ -33,6 +31,7 @@ _SESSION = """
     SET tcp_keepalives_interval = 2;
     SET tcp_keepalives_count = 3;
     SET tcp_user_timeout = '10s';
+    SET jit = off;
     SET lock_timeout = '15s';
     SET idle_in_transaction_session_timeout = '30s';
     SET default_transaction_isolation = 'read committed';
@@ -134,12 +133,8 @@ class Postgres(Database):
         )
 
     def is_alive(self, owner: int) -> bool:
-        deadline = time.monotonic() + _GRACE_SECONDS
-        while not self.execute("SELECT pg_try_advisory_xact_lock_shared(?::bigint)", owner)[0][0]:
-            if time.monotonic() > deadline:
-                return True
-            time.sleep(0.02)
-        return False
+        [(free,)] = self.execute("SELECT pg_try_advisory_xact_lock_shared(?::bigint)", owner)
+        return not free
 
     def close(self) -> None:
         self._connection.close()

@@ -34,6 +34,7 @@ class RestoreOptions(TypedDict, total=False):
     context: Iterable[ContextSource] | None
     approver: Approver | None
     deps: Any
+    as_stored: bool  # the root too takes only the tools and subagents that it had
 
 
 class _Restoration:

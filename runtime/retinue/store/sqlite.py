@@ -53,6 +53,7 @@ class Sqlite(Database):
             self.transact(self._is_new, writing=False)  # before anything is changed
             self._use_wal()
             self.execute("PRAGMA synchronous = FULL")
+            self.execute("PRAGMA fullfsync = ON")  # on macOS, fsync stops at the drive's cache
             self.execute("PRAGMA secure_delete = ON")
             self.transact(self._move_in)
         except BaseException:

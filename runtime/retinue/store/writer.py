@@ -56,7 +56,7 @@ class Writer:
         self.unreported: dict[Claim, None] = {}  # failed, and nobody has been told
         self._connect = connect
         self._ledger: Ledger | None = None
-        self._guard = threading.Lock()
+        self._guard = threading.RLock()  # a signal handler may call `update`
         self._next = _Round(1)
         self._running: _Round | None = None
         self._queued = 0  # the last round that has entries
@@ -117,7 +117,7 @@ class Writer:
         return self._next
 
     def _want(self, round: _Round) -> None:
-        if not round.wanted:
+        if not round.wanted and not self._closed:
             round.wanted = True
             self._on_loop(self._start)
 

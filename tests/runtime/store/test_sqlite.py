@@ -96,3 +96,14 @@ def test_a_write_that_the_system_cuts_short_is_made_again_whole(sqlite):
     assert "disk space" in subprocess.check_output(command, text=True)
     assert sqlite.sql("PRAGMA integrity_check") == [("ok",)]
     assert sqlite.contents().count("long ") == 100_000
+
+
+async def test_a_store_that_does_not_answer_is_not_waited_for_forever(sqlite, fails, monkeypatch):
+    async with sqlite.team() as team:
+        with sqlite.connect() as other_program, monkeypatch.context() as patch:
+            other_program.execute("BEGIN IMMEDIATE")
+            patch.setattr("retinue.store.writer._PATIENCE", 0.05)
+            agent = team.spawn("mock")
+            with fails("store.unavailable", "has not answered"):
+                await agent.ask("hi")
+        assert (await agent.proceed()).text == "ok"
