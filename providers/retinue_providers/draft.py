@@ -1,6 +1,7 @@
 """An answer as it arrives. It outlives a failure, so that shown text and usage are never lost."""
 
 import os
+from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
 from .errors import ProviderError
@@ -55,6 +56,7 @@ class Draft:
         self.shown = False  # something visible went out, so a retry would repeat it
         self.acted = False  # something had a side effect, so there is no retry at all
         self.audience = audience
+        self.before_tool: Callable[[], None] | None = None  # the router's
         self._secrets = unmistakable(link.secrets)
         self._deltas: list[tuple[Kind, str]] = []
         self._half: tuple[Block, str] | None = None
@@ -85,10 +87,10 @@ class Draft:
         if self._half is not None or not delta.isascii():
             delta = self._join_surrogates(block, delta)
         if delta:
-            if len(delta) >= 12:
-                delta = hide(delta, self._secrets)
             block.chunks.append(delta)
-            self._deltas.append((block.kind, delta))
+            self._deltas.append(
+                (block.kind, hide(delta, self._secrets) if len(delta) >= 12 else delta)
+            )
 
     def _join_surrogates(self, block: Block, delta: str) -> str:
         if self._half is not None and self._half[0] is block:
@@ -117,6 +119,8 @@ class Draft:
         What was written so far enters the history with the call, and the draft starts afresh.
         """
         self.acted = True
+        if self.before_tool is not None:
+            self.before_tool()
         await self.publish()
         self.call(name, arguments)
         message, self.blocks = self.message(), []
@@ -126,9 +130,15 @@ class Draft:
         """The finished answer."""
         parts: list[Part] = []
         ids: set[str] = set()
+        thought = "".join(
+            [c for block in self.blocks if block.kind == "thinking" for c in block.chunks]
+        )
+        altered = hide(thought, self._secrets) is not thought
         try:
             for block in self.blocks:
                 text, echo = hide("".join(block.chunks), self._secrets), block.echo or EMPTY
+                if altered and block.kind == "thinking":
+                    echo = EMPTY  # a signature would no longer match, and may hold the text too
                 if block.kind == "call":
                     if self.stop == "refusal":
                         continue  # the vendor has disowned it

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Protocol
 
 import anyio
@@ -106,9 +107,11 @@ class _Journey:
         if self._error and self._refused_token == (route, link.key):
             raise self._error
         await router.prices.load(route.provider)
-        if gate := router.gate(link):
-            await gate.acquire()
-        try:
+        with ExitStack() as held:
+            if gate := router.gate(link):
+                await gate.acquire()
+                held.callback(gate.release)
+            held.callback(router.breakers.release, link)
             if refusal := await router.breakers.admit(link, last_resort=len(remaining) == 1):
                 self._turned_away(link, refusal, last_resort=len(remaining) == 1)
                 return None
@@ -116,11 +119,7 @@ class _Journey:
             await anyio.lowlevel.checkpoint_if_cancelled()
             if self._errand.routes() is not routes:
                 return None  # an update landed while this waited
-            draft, error = await self._send(provider, link)
-        finally:
-            router.breakers.release(link)
-            if gate:
-                gate.release()
+            draft, error = await self._send(provider, link, held)
         if error is None:
             return draft
         await self._recover(draft, error)
@@ -138,11 +137,20 @@ class _Journey:
             self._left = self._left or (route, error.code)
             return None
 
-    async def _send(self, provider: Provider, link: Link) -> tuple[Draft, ProviderError | None]:
+    async def _send(
+        self, provider: Provider, link: Link, held: ExitStack
+    ) -> tuple[Draft, ProviderError | None]:
         if self._left is not None:
             (failed, reason), self._left = self._left, None
             self._errand.fell_back(failed, reason, link.route)
+
+        def step_aside() -> None:
+            # The tool may be a subagent that needs this same endpoint, which has just answered.
+            self._router.breakers.record(link, None)
+            held.close()
+
         draft = self._errand.begin(link)
+        draft.before_tool = step_aside
         failure = None
         try:
             await self._errand.perform(provider, draft)

@@ -214,6 +214,10 @@ class Agent:
         actor.channel = actor.channel or Channel(actor.commons.tasks)
         return actor.channel.subscribe(fn, types, tree)
 
+    async def flush(self) -> None:
+        """Wait until this agent's changes so far are in the store."""
+        await self._actor.journal.flush()
+
     async def close(self) -> None:
         """Stop this agent and its descendants. With a store, it can be restored later."""
         actor = self._actor

@@ -11,7 +11,7 @@ from rich.pretty import pretty_repr
 from retinue import ApiKey, Bearer, ProviderError, Route, StateError
 from retinue.events import StateChanged
 from support.proxy import Proxy
-from support.vendors import Call, Fail, Raw
+from support.vendors import Call, Fail, Raw, Say
 from support.waiting import of_type
 
 KEY, HEADER, PASSWORD = "sk-KEYKEYKEYKEYKEY/1234", "HEADERHEADERHEADER", "PASSWORDPASSWORD"
@@ -108,3 +108,10 @@ async def test_a_dead_proxy_is_reported_without_its_password(spawn):
         await spawn(api_key=KEY, proxy_url=url).ask("Hi")
     assert caught.value.kind == "connection"
     assert_clean(everything_in(caught.value))
+
+
+async def test_thinking_that_echoes_a_secret_is_masked_and_not_replayed(agent, server, events):
+    server.script(Say("One.", thinking=f"The key is {KEY}."))
+    for _ in range(2):
+        await agent.ask("Hi")
+    assert_clean(agent.history, server.requests[1].thinking)

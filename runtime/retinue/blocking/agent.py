@@ -130,6 +130,9 @@ class Agent:
     def compact(self) -> None:
         self._loop.wait(self._inner.compact)
 
+    def flush(self) -> None:
+        self._loop.wait(self._inner.flush)
+
     def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
         return self._loop.wait(lambda: self._inner.embed(texts, model=model))
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..behaviour import InstructionsLike, behaviour_of
 from ..errors import StoreError
 from ..subagents.definition import Subagent
@@ -23,6 +25,11 @@ class Outfitter:
         """
         given, spawned = self._given, root.spawned
         tools: list[Any] = [*given.tools, *given.sources]
+        if self._options.get("as_stored"):
+            tools = _pick(root, spawned.tools, tools, "tool")
+            given = replace(
+                given, subagents=tuple(_pick(root, spawned.subagents, given.subagents, "subagent"))
+            )
         step = root.actor.history.step
         owed = [step.calls[index].name for index in step.unanswered()] if step else []
         needed = [name for name in spawned.tools if name in owed or "tools" not in self._options]

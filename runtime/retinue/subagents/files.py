@@ -22,6 +22,16 @@ Given = Tool | ToolSource
 
 _VENDORS = {"claude-": "anthropic", r"gpt-|o\d": "openai", "gemini-": "gemini"}
 _EVERY_TOOL = ("*", "all", "all tools", "inherit")
+# Claude Code's names for the tools that retinue_hosts.file_tools offers.
+_ALIASES = {
+    "read": "read_file",
+    "glob": "list_files",
+    "ls": "list_files",
+    "grep": "search_files",
+    "write": "write_file",
+    "edit": "edit_file",
+    "bash": "run_shell",
+}
 _NO_TOOL = ("none", "null", "~")
 
 
@@ -121,6 +131,8 @@ def _find(name: str, given: list[Given]) -> tuple[Given, str | None] | None:
     wanted: list[tuple[str, str | None]] = [(name, None)]
     if match := re.fullmatch(r"(?i)mcp__(.+?)(?:__(.+))?", name):
         wanted.append((match[1], None if match[2] == "*" else match[2]))
+    if alias := _ALIASES.get(name.lower()):
+        wanted.append((alias, None))
     for spelling, part in wanted:
         for fold in (str, str.casefold):
             for item in given:

@@ -1,0 +1,51 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+# One interpreter for a page, because starting one costs more than its examples do.
+RUNNER = """
+import runpy, sys
+for path in sys.argv[1:]:
+    runpy.run_path(path, run_name="__main__")
+"""
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if EXAMPLE.search(page.read_text())], ids=name
+)
+def test_every_example_runs(page, tmp_path):
+    scripts = []
+    for number, source in enumerate(EXAMPLE.findall(page.read_text()), start=1):
+        scripts.append(tmp_path / f"example_{number}.py")
+        scripts[-1].write_text(source)
+    done = subprocess.run(
+        [sys.executable, "-c", RUNNER, *scripts],
+        cwd=tmp_path,
+        env={**os.environ, "XDG_DATA_HOME": str(tmp_path)},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_every_link_and_named_file_exists(page):
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    links = [page.parent / link for link in re.findall(r"\]\((?!\w+:|#)([^)#]+)", prose)]
+    files = re.findall(
+        r"`((?:providers|runtime|telemetry|hosts|tests|examples|benchmarks)/[\w/.]+)`", prose
+    )
+    assert [path for path in (*links, *map(ROOT.joinpath, files)) if not path.exists()] == []
