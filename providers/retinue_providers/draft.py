@@ -9,7 +9,7 @@ from .frozen import EMPTY
 from .jsontext import mend
 from .link import Link
 from .messages import Message, Native, Part, Stop, Text, Thinking, ToolCall, ToolResult
-from .secrecy import hide, unmistakable
+from .secrecy import Sieve, hide, unmistakable
 from .usage import NO_USAGE, Usage
 
 Kind = Literal["text", "thinking", "call", "native"]
@@ -58,6 +58,8 @@ class Draft:
         self.audience = audience
         self.before_tool: Callable[[], None] | None = None  # the router's
         self._secrets = unmistakable(link.secrets)
+        self._sieve = Sieve(self._secrets)
+        self._kind: Kind = "text"  # of what the sieve last saw
         self._deltas: list[tuple[Kind, str]] = []
         self._half: tuple[Block, str] | None = None
 
@@ -88,19 +90,32 @@ class Draft:
             delta = self._join_surrogates(block, delta)
         if delta:
             block.chunks.append(delta)
-            self._deltas.append(
-                (block.kind, hide(delta, self._secrets) if len(delta) >= 12 else delta)
-            )
+            if block.kind != self._kind:
+                self._release_held()
+                self._kind = block.kind
+            if visible := self._sieve.feed(delta):
+                self._deltas.append((block.kind, visible))
 
     def _join_surrogates(self, block: Block, delta: str) -> str:
         if self._half is not None and self._half[0] is block:
             delta, self._half = self._half[1] + delta, None
-        self.release_half()
+        self._release_half()
         if delta and "\ud800" <= delta[-1] <= "\udbff":
             delta, self._half = delta[:-1], (block, delta[-1])
         return mend(delta)
 
-    def release_half(self) -> None:
+    def _release_held(self) -> None:
+        if held := self._sieve.flush():
+            self._deltas.append((self._kind, held))
+
+    async def finish(self) -> Message:
+        """Publish whatever was held back, and return the finished answer."""
+        self._release_half()
+        self._release_held()
+        await self.publish()
+        return self.message()
+
+    def _release_half(self) -> None:
         """Give up on the second half of a surrogate pair."""
         if self._half is not None:
             (block, _), self._half = self._half, None
@@ -121,9 +136,8 @@ class Draft:
         self.acted = True
         if self.before_tool is not None:
             self.before_tool()
-        await self.publish()
         self.call(name, arguments)
-        message, self.blocks = self.message(), []
+        message, self.blocks = await self.finish(), []
         return await self.audience.call_tool(message)
 
     def message(self) -> Message:

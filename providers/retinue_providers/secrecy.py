@@ -12,6 +12,7 @@ from .frozen import FrozenDict
 
 MASK = "***"
 _LONG = 16
+_HEAD = 6
 
 if TYPE_CHECKING:
     Token = str | Callable[[], str | Awaitable[str]]
@@ -132,3 +133,41 @@ def hide(text: str, secrets: Iterable[str]) -> str:
         if secret in text:
             text = text.replace(secret, MASK)
     return text
+
+
+class Sieve:
+    """`hide` for text that comes in pieces.
+
+    Text is held back only once it spells a secret's first six characters, so ordinary text is
+    never delayed, and at most five characters of a secret get through.
+    """
+
+    __slots__ = ("_heads", "_secrets", "_shown", "held")
+
+    def __init__(self, secrets: tuple[str, ...]) -> None:
+        self._secrets = secrets
+        self._heads = {secret[:_HEAD] for secret in secrets}
+        self._shown = ""  # the end of what has been let through
+        self.held = ""
+
+    def feed(self, piece: str) -> str:
+        text = self._shown + self.held + piece
+        for head in self._heads:
+            if head in text:
+                return self._sift(text, len(self._shown))
+        self._shown = text[1 - _HEAD :]
+        return piece
+
+    def flush(self) -> str:
+        held, self.held, self._shown = self.held, "", ""
+        return held
+
+    def _sift(self, text: str, shown: int) -> str:
+        for secret in self._secrets:
+            while (at := text.find(secret)) >= 0:
+                text = text[: max(at, shown)] + MASK + text[at + len(secret) :]
+        starts = range(max(len(text) - max(map(len, self._secrets)), 0), len(text) - _HEAD + 1)
+        begun = (at for at in starts if any(s.startswith(text[at:]) for s in self._secrets))
+        cut = max(next(begun, len(text)), shown)
+        self._shown, self.held = text[:cut][1 - _HEAD :], text[cut:]
+        return text[shown:cut]

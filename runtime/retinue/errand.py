@@ -61,9 +61,7 @@ class Errand:
 
     async def perform(self, provider: Provider, draft: Draft) -> None:
         await provider.generate(self._request, draft.link, draft)
-        draft.release_half()
-        await draft.publish()
-        self._answer = draft.message()
+        self._answer = await draft.finish()
 
     def end(self, draft: Draft, error: BaseException | None) -> None:
         self.usage += draft.usage

@@ -115,3 +115,14 @@ async def test_thinking_that_echoes_a_secret_is_masked_and_not_replayed(agent, s
     for _ in range(2):
         await agent.ask("Hi")
     assert_clean(agent.history, server.requests[1].thinking)
+
+
+@pytest.mark.parametrize("size", [1, 4, 9])
+async def test_a_secret_echoed_in_pieces_is_masked_and_a_lookalike_is_not(spawn, server, size):
+    text = f"It is {KEY}, not {KEY[:9]} or {KEY[:8]}"
+    server.script(Say([text[at : at + size] for at in range(0, len(text), size)]))
+    async with spawn(api_key=KEY).stream("Hi") as turn:
+        shown = "".join([piece async for piece in turn.text()])
+    before, after = shown.split("***")
+    assert f"It is {KEY[:5]}".startswith(before) and after == f", not {KEY[:9]} or {KEY[:8]}"
+    assert turn.reply.text == text.replace(KEY, "***")
