@@ -108,10 +108,14 @@ class Draft:
         if held := self._sieve.flush():
             self._deltas.append((self._kind, held))
 
-    async def finish(self) -> Message:
-        """Publish whatever was held back, and return the finished answer."""
+    def release(self) -> None:
+        """Stop waiting for the rest of a character, or of what looked like a secret."""
         self._release_half()
         self._release_held()
+
+    async def finish(self) -> Message:
+        """Publish whatever was held back, and return the finished answer."""
+        self.release()
         await self.publish()
         return self.message()
 

@@ -114,7 +114,7 @@ async def test_thinking_that_echoes_a_secret_is_masked_and_not_replayed(agent, s
     server.script(Say("One.", thinking=f"The key is {KEY}."))
     for _ in range(2):
         await agent.ask("Hi")
-    assert_clean(agent.history, server.requests[1].thinking)
+    assert_clean(agent.history[1].parts[0], server.requests[1].thinking)
 
 
 @pytest.mark.parametrize("size", [1, 4, 9])

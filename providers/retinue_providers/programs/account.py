@@ -93,7 +93,7 @@ class Account:
 
     def conclude(self, structured: bool) -> None:
         draft, marker = self._draft, self._options.stop_marker
-        draft.release_half()
+        draft.release()
         final = [block for block in draft.blocks if block.kind == "text"][-1:]
         if structured:  # remarks made along the way would spoil the JSON
             draft.blocks = final

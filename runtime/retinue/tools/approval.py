@@ -1,6 +1,7 @@
 """Asking the application before a tool runs."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,8 @@ if TYPE_CHECKING:
     from ..agent import Agent
 
 
-class ApprovalRequest(Struct, frozen=True):
+@dataclass(frozen=True, slots=True)
+class ApprovalRequest:
     agent: "Agent"
     call_id: str
     name: str

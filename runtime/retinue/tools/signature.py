@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args, get_origin, get_type_hints
 from weakref import WeakKeyDictionary
@@ -26,7 +27,8 @@ else:
     Deps = TypeVar("Deps")
 
 
-class ToolContext(msgspec.Struct, Generic[Deps], frozen=True):
+@dataclass(frozen=True, slots=True)
+class ToolContext(Generic[Deps]):
     """Annotate a tool's parameter with this to receive it. The model never sees that parameter."""
 
     agent: "Agent"
