@@ -49,3 +49,14 @@ def test_every_link_and_named_file_exists(page):
         r"`((?:providers|runtime|telemetry|hosts|tests|examples|benchmarks)/[\w/.]+)`", prose
     )
     assert [path for path in (*links, *map(ROOT.joinpath, files)) if not path.exists()] == []
+
+
+def test_every_error_code_is_documented():
+    raised = re.compile(r'(?:State|Store|Output)Error\(\s*"([\w.]+)"')
+    sources = [
+        path for folder in ("providers", "runtime") for path in (ROOT / folder).rglob("*.py")
+    ]
+    codes = {code for path in sources for code in raised.findall(path.read_text())}
+    page = (ROOT / "docs/errors.md").read_text() + (ROOT / "docs/stores.md").read_text()
+    assert len(codes) > 40
+    assert sorted(code for code in codes if f"`{code}`" not in page) == []
