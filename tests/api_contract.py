@@ -56,13 +56,13 @@ def _members(name, kind):
     yield from ((f"{name} is {parent}", "") for parent in parents)
     made_by_us = parents or issubclass(kind, Exception) or kind.__name__ in _NOT_CONSTRUCTED
     yield name, "" if made_by_us and kind.__name__ != "ProviderError" else _signature(kind)
-    names = {member for base in ours for member in vars(base)}
+    names = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
     if issubclass(kind, msgspec.Struct):
         names |= set(kind.__struct_fields__)
     elif inspect.isfunction(kind.__init__):
         sources = (inspect.getsource(base) for base in ours)
         names |= {
-            found for text in sources for found in re.findall(r"self\.(\w+)[^=\n(.]* = ", text)
+            found for text in sources for found in re.findall(r"self\.(\w+)(?:: [^=\n]+)? = ", text)
         }
     for member in sorted(names):
         if not member.startswith("_") or member in _PROTOCOLS:
