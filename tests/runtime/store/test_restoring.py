@@ -230,3 +230,13 @@ async def test_a_refused_restore_names_its_cause_and_holds_nothing(place, fails)
             await team.restore("lead")
         assert not team.agents
         assert len((await other.restore("lead", tools=[add])).children) == 1
+
+
+@pytest.mark.parametrize(("as_stored", "tools"), [(False, ["add", "new"]), (True, ["add"])])
+async def test_an_agent_gains_the_tools_given_unless_restored_as_stored(place, as_stored, tools):
+    async with place.team() as team:
+        agent = team.spawn("mock", tools=[add])
+        await agent.close()
+        given = [add, tool(add, name="new")]
+        await (await team.restore(agent.id, tools=given, as_stored=as_stored)).ask("hi")
+    assert place.script.requests[0].tools == tools
