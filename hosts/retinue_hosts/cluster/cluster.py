@@ -1,0 +1,239 @@
+"""The cluster: the driver's owner of every worker."""
+
+import asyncio
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from hashlib import blake2b
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import anyio
+
+from retinue import ApiKey, Bearer, Route, StateError, StoredAgent
+from retinue.events import Event
+
+from .connection import connected
+from .equipment import Setup
+from .errors import ClusterError, outside_the_block
+from .handle import Family, RemoteAgent, confirm_subscription, status_of
+from .keyring import Keyring
+from .link import Link
+from .options import check_id, check_spawn
+from .protocol import Command, WorkerStatus, pack
+from .subscriptions import RemoteSubscription, Subscribers
+from .worker import Worker
+
+_LONGEST_START = 120
+
+
+class Cluster:
+    """`async with Cluster(store=..., setup=fn, workers=4) as cluster`. Needs asyncio.
+
+    Args:
+        store: A postgresql:// URL; or, when Ray is started here, a SQLite file's path.
+        setup: Runs on each worker at every start, and returns a `Setup`. It may be async, or an
+            async context manager.
+        workers: How many processes host agents.
+        address: A running Ray's. With None, the Ray that this process is connected to, or else a
+            new one on this machine that contacts nothing outside it.
+        idle_seconds: How long an unused tree stays in memory. None keeps them all.
+        patience: How long a call waits for a worker to restart, or for an agent's last owner to go.
+        actor_options: Ray's options for each worker, such as `num_cpus` or `runtime_env`.
+    """
+
+    def __init__(
+        self,
+        *,
+        store: str | os.PathLike[str],
+        setup: Callable[[], Any] = Setup,
+        workers: int = 2,
+        address: str | None = None,
+        idle_seconds: float | None = 300,
+        patience: float = 60,
+        actor_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if type(workers) is not int or workers < 1:
+            raise StateError("workers.invalid", "Give workers as a whole number, from 1.")
+        if not callable(setup):
+            raise StateError("setup.invalid", "Give setup as a function that returns a Setup.")
+        for seconds in (patience, 1 if idle_seconds is None else idle_seconds):
+            if not isinstance(seconds, int | float) or not seconds > 0:
+                raise StateError("seconds.invalid", "idle_seconds and patience must be positive.")
+        self._actor_options = _actor_options(actor_options or {})
+        self._store, self._shared = _locate(store)
+        self._setup = setup
+        self._count = workers
+        self._address = address
+        self._idle_seconds = idle_seconds
+        self._patience = patience
+        self._stack: AsyncExitStack | None = None
+        self._links: list[Link] = []
+        self._open = False
+        self._subscribers = Subscribers(self._send)
+        self._families: WeakValueDictionary[str, Family] = WeakValueDictionary()
+
+    async def __aenter__(self) -> Self:
+        if self._stack is not None:
+            raise StateError("team.open", "This cluster is already open: enter it once.")
+        self._stack = stack = AsyncExitStack()
+        try:
+            ray = await stack.enter_async_context(connected(self._address, self._shared))
+            settings = pack((self._store, self._setup, self._idle_seconds, self._patience))
+            stack.push_async_callback(self._subscribers.aclose)
+            stack.push_async_callback(self._stop_workers, ray)
+            template = ray.remote(Worker).options(**self._actor_options)
+            for index in range(self._count):
+                actor = template.remote(index)
+                self._links.append(Link(index, actor, settings, self._subscribers, self._patience))
+            await self._start_workers(ray)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._open = True
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        stack, self._stack, self._open = self._stack, None, False
+        self._families.clear()
+        if stack is not None:
+            with anyio.CancelScope(shield=True):
+                await stack.aclose()
+
+    async def _start_workers(self, ray: Any) -> None:
+        try:
+            with anyio.fail_after(max(self._patience, _LONGEST_START)):
+                await _all([link.start() for link in self._links])
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            raise ClusterError(
+                "worker.unavailable",
+                f"A worker did not start ({type(error).__name__}). Check that Ray has room for "
+                "it, that every node has retinue installed, and that setup returns.",
+            ) from error
+
+    async def _stop_workers(self, ray: Any) -> None:
+        try:
+            await _all([link.stop() for link in self._links])
+        finally:
+            links, self._links = self._links, []
+            for link in links:
+                await asyncio.to_thread(ray.kill, link.actor)
+
+    def _send(self, worker: int | None, command: Command) -> None:
+        for link in self._links:
+            if worker in (None, link.index):
+                link.send(command)
+
+    def _open_links(self) -> list[Link]:
+        if not self._open:
+            raise outside_the_block()
+        return self._links
+
+    def _link_of(self, root_id: str) -> Link:
+        # Not hash(), which differs between processes.
+        digest = blake2b(check_id(root_id).encode(), digest_size=8).digest()
+        return self._open_links()[int.from_bytes(digest) % self._count]
+
+    async def spawn(self, target: str | Route, **options: Any) -> RemoteAgent:
+        """A new, stored agent. As `Retinue.spawn`, with `tools` and `subagents` as names."""
+        check_spawn(target, options, root=True)
+        if options.get("runtime_id") is None:
+            options.pop("runtime_id", None)
+        id = options.get("runtime_id", f"agent-{os.urandom(8).hex()}")
+        given = {"deps": options["deps"]} if "deps" in options else {}
+        family = Family(id, self._link_of(id), Keyring(given))
+        call = family.call("spawn_root", id, 0, target, **options)
+        await call.result()
+        self._families[id] = family
+        return RemoteAgent(family, call)
+
+    async def agent(
+        self,
+        runtime_id: str,
+        *,
+        api_key: str | None = None,
+        auth: ApiKey | Bearer | None = None,
+        proxy_url: str | None = None,
+        routes: Sequence[str | Route] | None = None,
+        deps: Any = None,
+    ) -> RemoteAgent:
+        """A stored root agent. The secrets are those of `Retinue.restore`.
+
+        While the application holds a handle to it, this returns that handle, secrets unchanged.
+        """
+        link = self._link_of(runtime_id)
+        if (family := self._family(runtime_id)) is not None:
+            return family.members.get(runtime_id) or await family.open(runtime_id)
+        options = dict(api_key=api_key, auth=auth, proxy_url=proxy_url, routes=routes, deps=deps)
+        given = {name: value for name, value in options.items() if value is not None}
+        agent = await (family := Family(runtime_id, link, Keyring(given))).open(runtime_id)
+        if agent.state.parent_id is not None:
+            raise StateError(
+                "store.subagent",
+                f"{runtime_id!r} is a subagent: reach it by its root's children().",
+            )
+        if self._family(runtime_id) is not None:  # another task was quicker
+            return await self.agent(runtime_id)
+        self._families[runtime_id] = family
+        return agent
+
+    def _family(self, root_id: str) -> Family | None:
+        family = self._families.get(root_id)
+        return None if family is None or family.is_closed(root_id) else family
+
+    async def subscribe(
+        self, fn: Callable[[Any], object], *types: type[Event]
+    ) -> RemoteSubscription:
+        """Hear every agent's events of these types, or of all. No others leave the workers."""
+        links = self._open_links()
+        _, subscription = self._subscribers.add(fn, types)
+        await confirm_subscription(subscription, links)
+        return subscription
+
+    async def workers(self) -> Sequence[WorkerStatus]:
+        return await _all([status_of(link) for link in self._open_links()])
+
+    async def stored(self) -> Sequence[StoredAgent]:
+        call = self._open_links()[0].call("stored", None, (), {})
+        stored: Sequence[StoredAgent] = await call.result()
+        return stored
+
+    async def export(self, runtime_id: str) -> dict[str, Any]:
+        """A stored agent's masked state, history and usage. Needs no secret, and loads nothing."""
+        call = self._link_of(runtime_id).call("export", None, (runtime_id,), {})
+        exported: dict[str, Any] = await call.result()
+        return exported
+
+    async def delete(self, runtime_id: str) -> None:
+        """Delete a stored agent and its descendants. Close it first."""
+        family = Family(runtime_id, self._link_of(runtime_id), Keyring({}))
+        await family.call("delete", runtime_id, 0).result()
+
+
+async def _all(work: Sequence[Any]) -> list[Any]:
+    """Lets all of it end, and then raises the first failure as itself."""
+    outcomes = await asyncio.gather(*work, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return outcomes
+
+
+def _locate(store: object) -> tuple[str, bool]:
+    """The store as the workers must name it, and whether other machines can reach it."""
+    text = os.fspath(store) if isinstance(store, str | os.PathLike) else None
+    if not isinstance(text, str) or not text.strip() or text == ":memory:":
+        raise StateError(
+            "store.location", "A cluster needs a store: give a postgresql:// URL or a file's path."
+        )
+    if "://" in text or "=" in text or text.startswith("postgres:"):
+        return text, text.startswith("postgres")  # the workers' store judges it
+    return os.path.abspath(os.path.expanduser(text)), False
+
+
+def _actor_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    # A retried batch would run its turns twice.
+    fixed = {"max_restarts": -1, "max_task_retries": 0}
+    if taken := sorted(given.keys() & {*fixed, "name", "lifetime", "max_concurrency"}):
+        raise StateError("workers.invalid", f"Leave {', '.join(taken)} out of actor_options.")
+    return {"num_cpus": 0, "scheduling_strategy": "SPREAD", **given, **fixed}

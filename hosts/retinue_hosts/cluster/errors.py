@@ -1,0 +1,27 @@
+"""What can go wrong on a cluster and not in one process."""
+
+from retinue import RetinueError, StateError
+
+
+class ClusterError(RetinueError):
+    """Ray, a worker or the way to it failed. What the store held is undamaged."""
+
+
+def worker_lost(index: int) -> ClusterError:
+    return ClusterError(
+        "worker.lost",
+        f"Worker {index} died or was cut off during this call. Its agents come back from the "
+        "store: proceed() finishes an interrupted turn.",
+    )
+
+
+def is_lost(error: object) -> bool:
+    return isinstance(error, ClusterError) and error.code == "worker.lost"
+
+
+def outside_the_block() -> StateError:
+    return StateError("team.closed", "Use the cluster inside `async with Cluster(...) as cluster`.")
+
+
+def agent_closed(name: str) -> StateError:
+    return StateError("agent.closed", f"{name} is closed: cluster.agent(id) brings it back.")

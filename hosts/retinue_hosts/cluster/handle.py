@@ -1,0 +1,302 @@
+"""The handle by which an application uses an agent on a worker."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, overload
+from weakref import WeakValueDictionary
+
+from retinue import Limits, Message, Reply, Route, RuntimeState, StateError, Usage
+from retinue.events import Event
+
+from .errors import agent_closed, is_lost
+from .keyring import Keyring
+from .link import Call, Link
+from .options import check_spawn
+from .protocol import Address, Snapshot
+from .recovery import Asked, Turns, finished_reply, mark_of
+from .stream import RemoteStream, release_reader
+from .subscriptions import RemoteSubscription
+
+T = TypeVar("T")
+Target = str | Route | None
+
+_TRIES = 3  # for a call that is safe to repeat
+
+
+class Family:
+    """What the handles of one tree share. It lives as long as any of them."""
+
+    def __init__(self, root_id: str, link: Link, keyring: Keyring) -> None:
+        self.root_id = root_id
+        self.link = link
+        self.keyring = keyring
+        self.members: WeakValueDictionary[str, RemoteAgent] = WeakValueDictionary()
+        self.parents: dict[str, str] = {}
+        self.closed: set[str] = set()
+        self.subscriptions: dict[str, list[int]] = {}
+        self.open_streams: dict[Call, object] = {}
+
+    def call(self, operation: str, id: str, version: int, *args: object, **options: object) -> Call:
+        address = Address(self.root_id, id, version, self.keyring.packed())
+        return self.link.call(operation, address, args, options)
+
+    async def open(self, runtime_id: str) -> "RemoteAgent":
+        call = await _repeating(partial(self.call, "open", runtime_id, 0))
+        return self.members.get(runtime_id) or RemoteAgent(self, call)
+
+    def is_closed(self, id: str | None) -> bool:
+        return id is not None and (id in self.closed or self.is_closed(self.parents.get(id)))
+
+    def drop_closed(self) -> None:
+        for id in [id for id in self.subscriptions if self.is_closed(id)]:
+            for subscription in self.subscriptions.pop(id):
+                self.link.subscribers.retire(subscription)
+        for id in filter(self.is_closed, [self.root_id, *self.parents]):
+            self.keyring.forget(id)
+
+
+async def _repeating(begin: Callable[[], Call]) -> Call:
+    for tries_left in reversed(range(_TRIES)):
+        try:
+            await (call := begin()).result()
+            break
+        except Exception as error:
+            if not (is_lost(error) and tries_left):
+                raise
+    return call
+
+
+class RemoteAgent:
+    """As `retinue.Agent`, awaited wherever it crosses the network.
+
+    `state`, `usage`, `tree_usage` and `limits` are as the last call left them.
+    """
+
+    def __init__(self, family: Family, made_by: Call) -> None:
+        assert made_by.snapshot is not None and made_by.snapshot.about is not None
+        self._family = family
+        self._snapshot: Snapshot = made_by.snapshot
+        self._state, self._name, self._metadata = made_by.snapshot.about
+        self._turns = Turns()
+        self._turns.mark = mark_of(made_by)
+        family.members[self.id] = self
+        family.keyring.confirm(self._state)
+        if self._state.parent_id is not None:
+            family.parents[self.id] = self._state.parent_id
+
+    def __repr__(self) -> str:
+        return f"<RemoteAgent {self.name!r} on worker {self.worker}>"
+
+    @property
+    def id(self) -> str:
+        return self._state.runtime_id
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        return self._metadata
+
+    @property
+    def worker(self) -> int:
+        """The index of the worker that hosts its tree."""
+        return self._family.link.index
+
+    @property
+    def state(self) -> RuntimeState:
+        return self._state
+
+    @property
+    def usage(self) -> Usage:
+        return self._snapshot.usage
+
+    @property
+    def tree_usage(self) -> Usage:
+        return self._snapshot.tree_usage
+
+    @property
+    def limits(self) -> Limits:
+        return self._snapshot.limits
+
+    def _require_open(self) -> None:
+        if self._family.is_closed(self.id):
+            raise agent_closed(self.name)
+
+    def _call(self, operation: str, /, *args: object, **options: object) -> Call:
+        if operation != "close":
+            self._require_open()
+        call = self._family.call(operation, self.id, self._state.version, *args, **options)
+        call.on_end.append(self._absorb)
+        return call
+
+    def _absorb(self, call: Call) -> None:
+        if call.snapshot is not None:
+            self._snapshot = call.snapshot
+            if call.snapshot.about is not None:
+                self._state = call.snapshot.about[0]
+                self._family.keyring.confirm(self._state)
+
+    async def _repeatable(self, operation: str, *args: object) -> Any:
+        return (await _repeating(partial(self._call, operation, *args))).value
+
+    def _queue(self, operation: str, asked: Asked | None, *args: object) -> Call:
+        options = {"output": asked.output, "route": asked.route} if asked else {}
+        release_reader(self._family.open_streams)
+        self._turns.watch(call := self._call(operation, *args, **options), asked)
+        return call
+
+    @overload
+    async def ask(self, prompt: Any, *, output: type[T], route: Target = None) -> Reply[T]: ...
+    @overload
+    async def ask(self, prompt: Any, *, output: Any = None, route: Target = None) -> Reply[Any]: ...
+    async def ask(self, prompt: Any, *, output: Any = None, route: Target = None) -> Reply[Any]:
+        """Run one turn. Cancelling the caller cancels it."""
+        reply: Reply[Any] = await self._queue("ask", Asked(prompt, output, route), prompt).result()
+        return reply
+
+    async def proceed(self, *, output: Any = None, route: Target = None) -> Reply[Any]:
+        """Finish a turn that failed, wherever in it the worker died."""
+        if isinstance(asked := await self._unfinished(output, route), Reply):
+            return asked
+        args = ("proceed", asked) if asked.prompt is None else ("ask", asked, asked.prompt)
+        reply: Reply[Any] = await self._queue(*args).result()
+        return reply
+
+    async def _unfinished(self, output: Any, route: Target) -> Asked | Reply[Any]:
+        if (last := self._turns.last) is not None:
+            output, route = last.output if output is None else output, route or last.route
+        if (lost := self._turns.lost) is not None:
+            call = await _repeating(partial(self._call, "history"))
+            if self._turns.lost is lost:  # and not taken up by another task meanwhile
+                self._turns.lost, self._turns.mark = None, mark_of(call)
+                if lost.before == mark_of(call):  # nothing of it was stored, so nothing was done
+                    return Asked(lost.prompt, output, route)
+                if output is None and (reply := finished_reply(lost, call.value)):
+                    return reply
+        return Asked(None, output, route)
+
+    @overload
+    def stream(
+        self, prompt: Any = None, *, output: type[T], route: Target = None
+    ) -> RemoteStream[T]: ...
+    @overload
+    def stream(
+        self, prompt: Any = None, *, output: Any = None, route: Target = None
+    ) -> RemoteStream[Any]: ...
+    def stream(
+        self, prompt: Any = None, *, output: Any = None, route: Target = None
+    ) -> RemoteStream[Any]:
+        """`ask`, seen as it happens; with no prompt, `proceed`. Use it with `async with`."""
+
+        async def begin() -> Call | Reply[Any]:
+            fresh = Asked(prompt, output, route)
+            asked = await self._unfinished(output, route) if prompt is None else fresh
+            return asked if isinstance(asked, Reply) else self._queue("stream", asked, asked.prompt)
+
+        return RemoteStream(self.id, begin, self._family.open_streams)
+
+    async def update(self, target: Target = None, **changes: Any) -> RuntimeState:
+        """Change the state atomically. Once this returns, the change is stored."""
+        self._require_open()
+        proposed = self._family.keyring.propose(self.id, target, changes)
+        try:
+            state: RuntimeState = await self._repeatable("update", target, changes)
+        except StateError:
+            self._family.keyring.withdraw(proposed)
+            raise
+        self._family.keyring.withdraw(proposed)  # the confirmed state has its secrets
+        return state
+
+    async def steer(self, text: str) -> None:
+        """Add a user message at the next step. Once this returns, it is stored."""
+        await self._call("steer", text).result()
+
+    async def cancel(self) -> None:
+        """End the running turn, and every descendant's. Queued turns still run."""
+        if not self._family.is_closed(self.id):
+            await self._repeatable("cancel")
+
+    async def set_limits(self, limits: Limits) -> None:
+        await self._repeatable("set_limits", limits)
+
+    async def history(self) -> Sequence[Message]:
+        history: Sequence[Message] = await self._repeatable("history")
+        return history
+
+    async def children(self) -> Sequence["RemoteAgent"]:
+        children = []
+        for id in await self._repeatable("children"):
+            try:
+                children.append(self._family.members.get(id) or await self._family.open(id))
+            except StateError as error:
+                if error.code != "agent.closed":  # a task may end at any moment
+                    raise
+        return tuple(children)
+
+    async def rewind(self, turns: int = 1) -> None:
+        await self._queue("rewind", None, turns).result()
+
+    async def clear(self) -> None:
+        await self._queue("clear", None).result()
+
+    async def compact(self) -> None:
+        await self._queue("compact", None).result()
+
+    async def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
+        vectors: list[list[float]] = await self._call("embed", texts, model=model).result()
+        return vectors
+
+    async def models(self) -> list[str]:
+        models: list[str] = await self._repeatable("models")
+        return models
+
+    async def spawn(self, target: Target = None, **options: Any) -> "RemoteAgent":
+        """A child, on this agent's worker. `tools` and `subagents` are names from `Setup`."""
+        self._require_open()
+        check_spawn(target, options, root=False)
+        call = self._family.call("spawn", self.id, 0, target, options)
+        await call.result()
+        child = RemoteAgent(self._family, call)
+        self._family.closed.discard(child.id)
+        return child
+
+    async def subscribe(
+        self, fn: Callable[[Any], object], *types: type[Event], tree: bool = False
+    ) -> RemoteSubscription:
+        """Hear this agent's events, and with `tree` its descendants', from now on."""
+        self._require_open()
+        link = self._family.link
+        id, subscription = link.subscribers.add(fn, types, link.index, self.id, tree)
+        self._family.subscriptions.setdefault(self.id, []).append(id)
+        await confirm_subscription(subscription, [link])
+        return subscription
+
+    async def close(self) -> None:
+        """Stop this agent and its descendants. `cluster.agent` brings a root back."""
+        family = self._family
+        if family.is_closed(self.id):
+            return
+        family.closed.add(self.id)
+        try:
+            await self._repeatable("close")
+        except StateError as error:
+            if error.code not in ("agent.closed", "team.closed"):
+                raise
+        finally:
+            family.drop_closed()
+
+
+async def confirm_subscription(subscription: RemoteSubscription, links: Sequence[Link]) -> None:
+    """Commands are obeyed in order, so any answer shows that a worker is listening."""
+    try:
+        for link in links:
+            await status_of(link)
+    except BaseException:
+        subscription()
+        raise
+
+
+async def status_of(link: Link) -> Any:
+    return (await _repeating(partial(link.call, "status"))).value

@@ -1,0 +1,133 @@
+"""What the driver and a worker say to each other, a batch at a time and in order."""
+
+import pickle
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import Struct
+
+from retinue import Limits, RetinueError, RuntimeState, StateError, Usage
+from retinue.events import Event
+
+from .errors import ClusterError
+
+WINDOW = 512  # the events of one stream that may be sent and still unread
+UNLIMITED = 1 << 62
+
+
+class Request(Struct):
+    call: int
+    operation: str
+    arguments: bytes  # packed apart, so that what cannot be unpacked fails one call alone
+
+
+class Abandon(Struct):
+    call: int
+
+
+class Credit(Struct):
+    """A stream's reader has room for `events` more."""
+
+    call: int
+    events: int
+
+
+class Listen(Struct):
+    subscription: int
+    types: tuple[type[Event], ...]
+    runtime_id: str | None = None  # None for every agent
+    tree: bool = False
+
+
+class Unlisten(Struct):
+    subscription: int
+
+
+Command = Request | Abandon | Credit | Listen | Unlisten
+
+
+class Snapshot(Struct):
+    """An agent as a call left it. `about` is there only if the caller's version is out of date."""
+
+    usage: Usage
+    tree_usage: Usage
+    limits: Limits
+    messages: int
+    about: tuple[RuntimeState, str, Mapping[str, Any]] | None  # state, name, metadata
+
+
+class Ended(Struct):
+    call: int
+    failed: bool
+    outcome: bytes  # the value, or the error
+    snapshot: bytes | None = None
+
+
+class Streamed(Struct):
+    call: int
+    event: Event | None  # None says that the turn has its place in the queue
+
+
+class Heard(Struct):
+    subscriptions: list[int]
+    event: Event
+
+
+Report = Ended | Streamed | Heard
+
+
+class Address(Struct):
+    """Which agent a request is for, and what it takes to load its tree."""
+
+    root_id: str
+    runtime_id: str
+    version: int
+    keyring: bytes
+
+
+class WorkerStatus(Struct, frozen=True):
+    """`agents` counts those in memory, subagents included. `node_id` is Ray's."""
+
+    index: int
+    node_id: str
+    pid: int
+    agents: int
+
+
+def pack(value: object) -> bytes:
+    from ray import cloudpickle
+
+    try:
+        packed: bytes = cloudpickle.dumps(value)  # type: ignore[no-untyped-call]
+        return packed
+    except Exception as error:
+        raise StateError(
+            "cluster.unportable",
+            f"A value cannot be sent to another process ({error}). Make connections and locks in "
+            "setup, and define output types in a module that the workers can import.",
+        ) from None
+
+
+def unpack(packed: bytes) -> Any:
+    try:
+        return pickle.loads(packed)
+    except Exception as error:
+        raise StateError(
+            "cluster.unportable",
+            f"A value from another process cannot be rebuilt ({type(error).__name__}: {error}). "
+            "Install the same code on the driver and on every node.",
+        ) from None
+
+
+def pack_error(error: Exception) -> bytes:
+    """The error itself, or if it cannot travel, one that quotes it."""
+    if not isinstance(error, RetinueError):
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        error.add_note(f"Raised on a worker:\n{frames}")
+    try:
+        unpack(packed := pack(error))
+        return packed
+    except StateError:
+        message = f"A worker raised {type(error).__name__}, which cannot be pickled: {error}"
+        return pack(ClusterError("worker.failed", message))

@@ -1,0 +1,130 @@
+"""A remote turn seen as it happens."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, Generic, Self, TypeVar
+
+from retinue import Reply, StateError
+from retinue.events import Event, TextDelta
+
+from .link import Call
+from .protocol import UNLIMITED, WINDOW, Credit
+
+T = TypeVar("T")
+
+
+class RemoteStream(Generic[T]):
+    """As `retinue.TurnStream`. The worker sends only as much as the reader has room for."""
+
+    def __init__(
+        self,
+        runtime_id: str,
+        begin: Callable[[], Awaitable[Call | Reply[T]]],
+        open_streams: dict[Call, object],
+    ) -> None:
+        self._runtime_id = runtime_id
+        self._begin: Callable[[], Awaitable[Call | Reply[T]]] | None = begin
+        self._open_streams = open_streams
+        self._call: Call | None = None
+        self._ready_made: Reply[T] | None = None
+        self._events: deque[Event] = deque()
+        self._arrived = asyncio.Event()
+        self._queued = False
+        self._read = 0
+        self._reported = False
+
+    async def __aenter__(self) -> Self:
+        if self._begin is None:
+            raise StateError("stream.reused", "A stream runs once: call agent.stream() again.")
+        begin, self._begin = self._begin, None
+        if isinstance(call := await begin(), Reply):
+            self._ready_made = call
+            return self
+        self._call, call.on_event = call, self._receive
+        call.on_end.append(self._finish)
+        self._open_streams[call] = asyncio.current_task()
+        try:
+            await self._arrived.wait()
+        except asyncio.CancelledError:
+            await call.abandon()
+            raise
+        if not self._queued and call.error is not None:
+            raise call.error
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._call is not None and not self._call.ended.is_set():
+            self._reported = True  # the caller chose to leave, and is owed no output
+            await self._call.abandon()
+
+    def _receive(self, event: Event | None) -> None:
+        self._queued = True
+        if event is not None:
+            self._events.append(event)
+        self._arrived.set()
+
+    def _finish(self, call: Call) -> None:
+        self._open_streams.pop(call, None)
+        self._arrived.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if (call := self._call) is None:
+            if self._ready_made is not None:
+                raise StopAsyncIteration
+            raise StateError("stream.unopened", "Use it as `async with agent.stream(...) as turn`.")
+        while not self._events:
+            if call.ended.is_set():
+                if call.error is not None and not self._reported:
+                    self._reported = True
+                    raise call.error
+                raise StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        self._read += 1
+        if self._read == WINDOW // 2 and not call.ended.is_set():
+            call.link.send(Credit(call.id, self._read))
+            self._read = 0
+        return self._events.popleft()
+
+    def text(self) -> AsyncIterator[str]:
+        """This agent's own text, without its subagents'."""
+        return _Text(self, self._runtime_id)
+
+    @property
+    def reply(self) -> Reply[T]:
+        """The reply, once the turn has ended. Raises the turn's error if it failed."""
+        call = self._call
+        if call is not None and call.error is not None:
+            raise call.error
+        reply: Reply[T] | None = self._ready_made or (call.value if call else None)
+        if reply is None:
+            raise StateError("stream.unfinished", "The turn has not ended: iterate to its end.")
+        return reply
+
+
+class _Text:
+    # A class, as an async generator left half way would need closing.
+
+    def __init__(self, stream: RemoteStream[Any], runtime_id: str) -> None:
+        self._stream = stream
+        self._runtime_id = runtime_id
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> str:
+        while True:
+            event = await anext(self._stream)
+            if type(event) is TextDelta and event.runtime_id == self._runtime_id:
+                return event.text
+
+
+def release_reader(open_streams: dict[Call, object]) -> None:
+    """A reader that queues behind its own stream stops reading, so that stream must not wait."""
+    for call, reader in open_streams.items():
+        if reader is asyncio.current_task():
+            call.link.send(Credit(call.id, UNLIMITED))
