@@ -176,7 +176,11 @@ def tenant_of(request: Request) -> Tenant:
 
 async def post_message(request: Request) -> Response:
     lead = tenant_of(request).lead
-    reply = await lead.ask(msgspec.json.decode(await request.body(), type=Question).prompt)
+    question = msgspec.json.decode(await request.body(), type=Question)
+    # A prompt that `ask` refuses stays in the history, to be acted on once the budget is raised.
+    if lead.limits.tokens is not None and lead.tree_usage.total_tokens >= lead.limits.tokens:
+        return JSONResponse({"error": "Your budget is spent."}, 402)
+    reply = await lead.ask(question.prompt)
     return JSONResponse({"text": reply.text, "scripted": reply.provider == "mock"})
 
 

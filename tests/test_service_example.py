@@ -178,13 +178,14 @@ def test_a_spent_budget_stops_one_tenant_until_it_is_raised(service):
     service.stop()
 
     service.start("--budget", "500")
-    assert service.ask("acme", "Hello.").status == 402
+    assert service.ask("acme", "Refund order 7.").status == 402
     assert service.status("acme")["tokens"] == spent >= 500
     assert service.ask("globex", "Hello.").status == 200
     service.stop()
 
     service.start("--budget", "100000")
     assert service.ask("acme", "Hello.").status == 200
+    assert "order 7" not in json.dumps(service.status("acme"))
 
 
 def test_each_tenant_spends_its_own_key_and_never_the_operators(service):
