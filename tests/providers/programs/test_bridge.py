@@ -132,3 +132,12 @@ async def test_cancelling_during_a_call_leaves_a_valid_history(fake):
 
     assert (await agent.ask("Stop")).stop_reason == "cancelled"
     assert agent.history[-1].parts[0].outcome == "interrupted"
+
+
+async def test_a_program_that_delegates_does_not_hold_the_only_request_slot(fake):
+    fake.plan("finish(Mcp().call('task', subagent='aide', prompt='Go'))", "finish('Done.')")
+
+    async with Retinue(max_concurrency=1) as team:
+        agent = fake.spawn(team=team, subagents=[Subagent("aide", "Helps.")])
+        with anyio.fail_after(30):
+            assert "Done." in (await agent.ask("Go")).text
