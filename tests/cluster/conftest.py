@@ -17,11 +17,16 @@ def anyio_backend():
 
 
 @pytest.fixture(scope="session")
-def ray_address():
+def nodes():
     if find_spec("ray") is None:
         pytest.skip("the extra `ray` is absent")
-    with ray_nodes(2) as address:
-        yield address
+    with ray_nodes(2) as nodes:
+        yield nodes
+
+
+@pytest.fixture(scope="session")
+def ray_address(nodes):
+    return nodes.address
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,6 +90,13 @@ def setup(folder, traps=False):
         subscribers=[lambda event: die_on(folder, event)] if traps else [],
         team={"providers": {"mock": script}, "retry": Retry(attempts=1)},
     )
+
+
+@asynccontextmanager
+async def owning_setup(folder):
+    note(folder, "opened")
+    yield setup(folder)
+    note(folder, "closed")
 
 
 async def kill(cluster, index):

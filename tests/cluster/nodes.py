@@ -10,9 +10,15 @@ from unittest.mock import patch
 from retinue_hosts.cluster.local_ray import silence
 
 
+def add_node(nodes):
+    return nodes.add_node(
+        node_ip_address="127.0.0.1", include_dashboard=False, resources={"TPU": 0}
+    )
+
+
 @contextmanager
 def ray_nodes(count):
-    """Connects this process to a new Ray of `count` nodes, and yields its address."""
+    """Connects this process to a new Ray, and yields its `cluster_utils.Cluster`."""
     assert "ray" not in sys.modules, "Ray reads its settings on import"
     path = os.pathsep.join(map(os.path.abspath, sys.path))
     variables = {"PYTHONPATH": path, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
@@ -25,13 +31,9 @@ def ray_nodes(count):
         nodes = Cluster()
         try:
             for _ in range(count):
-                nodes.add_node(
-                    node_ip_address="127.0.0.1",
-                    include_dashboard=False,
-                    resources={"TPU": 0},
-                )
+                add_node(nodes)
             ray.init(nodes.address, logging_level="error")
-            yield nodes.address
+            yield nodes
         finally:
             ray.shutdown()
             nodes.shutdown()

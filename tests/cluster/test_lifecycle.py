@@ -2,6 +2,8 @@ import asyncio
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -11,7 +13,7 @@ import pytest
 from cluster import kit
 from retinue import Retinue, StateError, StoreError
 from retinue.events import AgentClosed
-from retinue_hosts.cluster import Cluster
+from retinue_hosts.cluster import Cluster, ClusterError
 from support.waiting import until
 
 pytestmark = pytest.mark.real
@@ -58,6 +60,26 @@ async def test_an_error_in_setup_is_raised_as_itself(make_cluster, tmp_path):
             pytest.fail("entered")
 
 
+async def test_setup_can_own_resources_for_the_life_of_the_worker(make_cluster, tmp_path):
+    async with make_cluster(setup=partial(kit.owning_setup, tmp_path)) as cluster:
+        agent = await cluster.spawn("mock", tools=["record"])
+        await agent.ask("record one")
+    assert kit.notes(tmp_path) == ["opened", "one", "closed"]
+
+
+def test_trio_and_a_missing_extra_are_explained(monkeypatch):
+    async def enter():
+        async with Cluster(store="agents.db"):
+            pytest.fail("entered")
+
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with ThreadPoolExecutor() as threads:
+        with pytest.raises(StateError, match="needs asyncio"):
+            threads.submit(anyio.run, enter, backend="trio").result()
+        with pytest.raises(ClusterError, match=r'pip install "\.\[ray\]"'):
+            threads.submit(anyio.run, enter).result()
+
+
 async def test_a_file_is_refused_as_the_store_of_several_machines(make_cluster):
     with pytest.raises(StateError, match="use PostgreSQL"):
         async with make_cluster(store="agents.db"):
@@ -80,7 +102,9 @@ def test_bad_settings_are_refused(options):
 
 
 def test_the_example_starts_a_ray_that_keeps_to_this_machine(ray_address, tmp_path):
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_AUTH_MODE"}
+    inherited["HOME"] = str(tmp_path)  # where Ray has never run
     with subprocess.Popen(
         [sys.executable, EXAMPLE], cwd=tmp_path, env=inherited, stdout=subprocess.PIPE, text=True
     ) as example:

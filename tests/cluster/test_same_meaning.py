@@ -9,6 +9,7 @@ from retinue import LimitError, Limits, ProviderError, StateError, StoreError
 from retinue.events import (
     AgentClosed,
     AgentSpawned,
+    EventsDropped,
     StateChanged,
     TextDelta,
     TurnFinished,
@@ -164,10 +165,14 @@ async def test_cancel_reaches_subagents(cluster, folder):
     agent = await cluster.spawn("mock", subagents=["aide"])
     turn = asyncio.create_task(agent.ask("delegate hold it"))
     await until(lambda: kit.notes(folder))
-    assert [child.name for child in await agent.children()] == ["aide"]
+    [child] = await agent.children()
+    assert child.name == "aide"
     await agent.cancel()
     assert (await turn).stop_reason == "cancelled"
     assert kit.notes(folder) == ["it", "cancelled it"]
+    assert await agent.children() == ()
+    with pytest.raises(StateError, match="is closed"):
+        await child.ask("say more")
 
 
 async def test_steer_and_update_apply_in_the_middle_of_a_turn(cluster, folder):
@@ -232,3 +237,19 @@ async def test_events_that_nobody_wants_stay_on_the_worker(cluster, monkeypatch)
     await agent.ask(LONG)
     await other.ask(LONG)
     assert list(map(type, arrived)) == [TurnFinished]
+
+
+async def test_a_stalled_subscriber_stalls_no_turn_and_is_told_what_it_missed(cluster, server):
+    agent = await cluster.spawn("openai", base_url=server.url("openai"), api_key="test-key")
+    server.script(Say(["w "] * 12_000))
+    go, heard = asyncio.Event(), []
+
+    async def stall(event):
+        await go.wait()
+        heard.append(event)
+
+    await agent.subscribe(stall, TextDelta)
+    await agent.ask("Go")
+    go.set()
+    await until(lambda: of_type(heard[-1:], EventsDropped))
+    assert len(heard) - 1 + heard[-1].count == 12_000

@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from cluster import kit
+from cluster.nodes import add_node
 from retinue.events import StateChanged, TurnFinished
 from retinue_hosts.cluster import ClusterError
 from support.waiting import results_in, until
@@ -128,3 +129,24 @@ async def test_calls_fail_clearly_while_a_worker_cannot_restart(make_cluster, tm
         assert caught.value.code == "worker.unavailable"
         (tmp_path / "broken").unlink()
         assert (await agent.ask("say hello")).text == "done say hello"
+
+
+async def test_a_worker_moves_to_another_node_when_its_own_dies(make_cluster, nodes, tmp_path):
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    doomed = add_node(nodes)
+    only_there = NodeAffinitySchedulingStrategy(doomed.node_id, soft=False)
+    await ray.remote(lambda: None).options(scheduling_strategy=only_there).remote()  # it is known
+    there = {"scheduling_strategy": NodeAffinitySchedulingStrategy(doomed.node_id, soft=True)}
+    async with make_cluster(actor_options=there) as cluster:
+        assert (await cluster.workers())[0].node_id == doomed.node_id
+        agent = await cluster.spawn("mock", tools=["record"])
+        turn = asyncio.create_task(finish(agent, "ponder one", lost := set()))
+        await until(lambda: kit.notes(tmp_path))
+        nodes.remove_node(doomed, allow_graceful=False)
+        await until(lambda: lost, 60)
+        (tmp_path / "open").touch()
+        assert (await turn).text == "done ponder one"
+        assert kit.notes(tmp_path) == ["one"]
+        assert (await cluster.workers())[0].node_id != doomed.node_id

@@ -10,17 +10,19 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from retinue import ApiKey, Bearer, Route, StateError, StoredAgent
+from retinue import ApiKey, Bearer, Route, StateError, StoredAgent, StoreError
 from retinue.events import Event
 
 from .connection import connected
 from .equipment import Setup
 from .errors import ClusterError, outside_the_block
-from .handle import Family, RemoteAgent, confirm_subscription, status_of
+from .family import Family
+from .handle import RemoteAgent, handle_of
 from .keyring import Keyring
 from .link import Link
 from .options import check_id, check_spawn
 from .protocol import Command, WorkerStatus, pack
+from .repeating import confirm_subscription, status_of
 from .subscriptions import RemoteSubscription, Subscribers
 from .worker import Worker
 
@@ -163,12 +165,12 @@ class Cluster:
         """
         link = self._link_of(runtime_id)
         if (family := self._family(runtime_id)) is not None:
-            return family.members.get(runtime_id) or await family.open(runtime_id)
+            return await handle_of(family, runtime_id)
         options = dict(api_key=api_key, auth=auth, proxy_url=proxy_url, routes=routes, deps=deps)
         given = {name: value for name, value in options.items() if value is not None}
-        agent = await (family := Family(runtime_id, link, Keyring(given))).open(runtime_id)
+        agent = await handle_of(family := Family(runtime_id, link, Keyring(given)), runtime_id)
         if agent.state.parent_id is not None:
-            raise StateError(
+            raise StoreError(
                 "store.subagent",
                 f"{runtime_id!r} is a subagent: reach it by its root's children().",
             )
@@ -236,4 +238,5 @@ def _actor_options(given: Mapping[str, Any]) -> dict[str, Any]:
     fixed = {"max_restarts": -1, "max_task_retries": 0}
     if taken := sorted(given.keys() & {*fixed, "name", "lifetime", "max_concurrency"}):
         raise StateError("workers.invalid", f"Leave {', '.join(taken)} out of actor_options.")
-    return {"num_cpus": 0, "scheduling_strategy": "SPREAD", **given, **fixed}
+    # Ray places an actor that asks for no CPU at random. A whole one would cap `workers`.
+    return {"num_cpus": 0.01, "scheduling_strategy": "SPREAD", **given, **fixed}

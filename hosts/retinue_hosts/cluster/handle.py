@@ -3,67 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, overload
-from weakref import WeakValueDictionary
 
 from retinue import Limits, Message, Reply, Route, RuntimeState, StateError, Usage
 from retinue.events import Event
 
-from .errors import agent_closed, is_lost
-from .keyring import Keyring
-from .link import Call, Link
+from .errors import agent_closed
+from .family import Family
+from .link import Call
 from .options import check_spawn
-from .protocol import Address, Snapshot
+from .protocol import Snapshot
 from .recovery import Asked, Turns, finished_reply, mark_of
+from .repeating import confirm_subscription, repeating
 from .stream import RemoteStream, release_reader
 from .subscriptions import RemoteSubscription
 
 T = TypeVar("T")
 Target = str | Route | None
-
-_TRIES = 3  # for a call that is safe to repeat
-
-
-class Family:
-    """What the handles of one tree share. It lives as long as any of them."""
-
-    def __init__(self, root_id: str, link: Link, keyring: Keyring) -> None:
-        self.root_id = root_id
-        self.link = link
-        self.keyring = keyring
-        self.members: WeakValueDictionary[str, RemoteAgent] = WeakValueDictionary()
-        self.parents: dict[str, str] = {}
-        self.closed: set[str] = set()
-        self.subscriptions: dict[str, list[int]] = {}
-        self.open_streams: dict[Call, object] = {}
-
-    def call(self, operation: str, id: str, version: int, *args: object, **options: object) -> Call:
-        address = Address(self.root_id, id, version, self.keyring.packed())
-        return self.link.call(operation, address, args, options)
-
-    async def open(self, runtime_id: str) -> "RemoteAgent":
-        call = await _repeating(partial(self.call, "open", runtime_id, 0))
-        return self.members.get(runtime_id) or RemoteAgent(self, call)
-
-    def is_closed(self, id: str | None) -> bool:
-        return id is not None and (id in self.closed or self.is_closed(self.parents.get(id)))
-
-    def drop_closed(self) -> None:
-        for id in [id for id in self.subscriptions if self.is_closed(id)]:
-            for subscription in self.subscriptions.pop(id):
-                self.link.subscribers.retire(subscription)
-        for id in filter(self.is_closed, [self.root_id, *self.parents]):
-            self.keyring.forget(id)
-
-
-async def _repeating(begin: Callable[[], Call]) -> Call:
-    for tries_left in reversed(range(_TRIES)):
-        try:
-            await (call := begin()).result()
-            break
-        except Exception as error:
-            if not (is_lost(error) and tries_left):
-                raise
-    return call
 
 
 class RemoteAgent:
@@ -139,7 +94,7 @@ class RemoteAgent:
                 self._family.keyring.confirm(self._state)
 
     async def _repeatable(self, operation: str, *args: object) -> Any:
-        return (await _repeating(partial(self._call, operation, *args))).value
+        return (await repeating(partial(self._call, operation, *args))).value
 
     def _queue(self, operation: str, asked: Asked | None, *args: object) -> Call:
         options = {"output": asked.output, "route": asked.route} if asked else {}
@@ -168,7 +123,7 @@ class RemoteAgent:
         if (last := self._turns.last) is not None:
             output, route = last.output if output is None else output, route or last.route
         if (lost := self._turns.lost) is not None:
-            call = await _repeating(partial(self._call, "history"))
+            call = await repeating(partial(self._call, "history"))
             if self._turns.lost is lost:  # and not taken up by another task meanwhile
                 self._turns.lost, self._turns.mark = None, mark_of(call)
                 if lost.before == mark_of(call):  # nothing of it was stored, so nothing was done
@@ -226,10 +181,14 @@ class RemoteAgent:
         return history
 
     async def children(self) -> Sequence["RemoteAgent"]:
-        children = []
-        for id in await self._repeatable("children"):
+        family, children = self._family, []
+        known = {id for id, parent_id in family.parents.items() if parent_id == self.id}
+        ids = await self._repeatable("children")
+        family.closed |= known - set(ids)  # tasks that have ended
+        family.drop_closed()
+        for id in ids:
             try:
-                children.append(self._family.members.get(id) or await self._family.open(id))
+                children.append(await handle_of(family, id))
             except StateError as error:
                 if error.code != "agent.closed":  # a task may end at any moment
                     raise
@@ -268,8 +227,14 @@ class RemoteAgent:
         """Hear this agent's events, and with `tree` its descendants', from now on."""
         self._require_open()
         link = self._family.link
-        id, subscription = link.subscribers.add(fn, types, link.index, self.id, tree)
-        self._family.subscriptions.setdefault(self.id, []).append(id)
+        id, unsubscribe = link.subscribers.add(fn, types, link.index, self.id, tree)
+        (held := self._family.subscriptions)[id] = self.id
+
+        def end() -> None:
+            held.pop(id, None)
+            unsubscribe()
+
+        subscription = RemoteSubscription(end)
         await confirm_subscription(subscription, [link])
         return subscription
 
@@ -288,15 +253,9 @@ class RemoteAgent:
             family.drop_closed()
 
 
-async def confirm_subscription(subscription: RemoteSubscription, links: Sequence[Link]) -> None:
-    """Commands are obeyed in order, so any answer shows that a worker is listening."""
-    try:
-        for link in links:
-            await status_of(link)
-    except BaseException:
-        subscription()
-        raise
-
-
-async def status_of(link: Link) -> Any:
-    return (await _repeating(partial(link.call, "status"))).value
+async def handle_of(family: Family, runtime_id: str) -> RemoteAgent:
+    """The handle that the application holds, or else a new one."""
+    if (agent := family.members.get(runtime_id)) is not None:
+        return agent
+    call = await repeating(partial(family.call, "open", runtime_id, 0))
+    return family.members.get(runtime_id) or RemoteAgent(family, call)

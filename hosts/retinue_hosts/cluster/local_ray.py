@@ -5,8 +5,11 @@ It is a process of its own so that the application's environment need not change
 
 import logging
 import os
+import secrets
 import sys
 import threading
+from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,11 +39,20 @@ def silence(home: Path) -> HTTPServer:
     return sink
 
 
+def share_token() -> None:
+    """The driver reads Ray's authentication token from the real home, so Ray here must too."""
+    if os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+        return
+    path = Path.home() / ".ray" / "auth_token"
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    with suppress(FileExistsError), open(path, "x", opener=partial(os.open, mode=0o600)) as file:
+        file.write(secrets.token_hex(32))
+    os.environ["RAY_AUTH_TOKEN_PATH"] = str(path)
+
+
 def main() -> None:
-    # The driver looks for Ray's authentication token where Ray normally puts it.
-    (tokens := Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
+    share_token()
     with TemporaryDirectory(prefix="retinue-ray-") as home:
-        (Path(home) / ".ray").symlink_to(tokens)
         silence(Path(home))
         import ray
 
