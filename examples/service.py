@@ -10,8 +10,7 @@
     acme localhost:8000/approvals -d '{"id": "ID FROM THE STATUS", "approve": true}'
 
 ACME_API_KEY and GLOBEX_API_KEY are the tenants' Anthropic keys. A tenant without one gets scripted
-answers, offline. Send SIGKILL while an approval is pending: the service asks again when it is back.
-Ctrl-C and SIGTERM cancel the running turns, and their pending approvals with them.
+answers, offline. Stop or kill it while an approval is pending: it asks again when it is back.
 """
 
 import argparse
@@ -121,10 +120,10 @@ class Tenant:
 
     async def finish_interrupted_turn(self) -> None:
         try:
-            await self.lead.proceed()
+            if self.lead.unfinished:
+                await self.lead.proceed()
         except RetinueError as error:
-            if error.code != "turn.finished":
-                log.warning("%s could not carry on: %s", self.name, error)
+            log.warning("%s could not carry on: %s", self.name, error)
 
     async def ask_a_person(self, request: ApprovalRequest) -> Approve | Deny:
         approval_id = secrets.token_hex(8)
@@ -177,10 +176,8 @@ def tenant_of(request: Request) -> Tenant:
 async def post_message(request: Request) -> Response:
     lead = tenant_of(request).lead
     question = msgspec.json.decode(await request.body(), type=Question)
-    # A prompt that `ask` refuses stays in the history, to be acted on once the budget is raised.
-    if lead.limits.tokens is not None and lead.tree_usage.total_tokens >= lead.limits.tokens:
-        return JSONResponse({"error": "Your budget is spent."}, 402)
-    reply = await lead.ask(question.prompt)
+    # Shielded, so that a shutdown suspends the turn with the team instead of cancelling it here.
+    reply = await asyncio.shield(lead.ask(question.prompt))
     return JSONResponse({"text": reply.text, "scripted": reply.provider == "mock"})
 
 
@@ -221,7 +218,7 @@ def create_app(tenants: list[Tenant], folder: Path, budget: int) -> Starlette:
         async with Retinue(
             store=folder / "agents.db",
             keys=[tenant_key],  # without environment_keys, nobody can spend the operator's key
-            providers={"mock": Script(then=scripted_model)},
+            providers={"mock": Script(then=scripted_model, record=False)},
         ) as team:
             for tenant in tenants:
                 await tenant.start(team, folder, budget)

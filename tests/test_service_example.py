@@ -142,12 +142,13 @@ def test_one_tenant_sees_nothing_of_the_other(service):
     assert service.refunds("acme") == service.refunds("globex") == []
 
 
-def test_a_pending_approval_survives_a_kill(service):
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM])
+def test_a_pending_approval_survives_a_restart(service, how):
     service.start()
     service.ask("globex", "Say hello.")
     globex = service.status("globex")
     _, before = service.ask_for_refund("acme")
-    service.stop(signal.SIGKILL)
+    service.stop(how)
 
     service.start()
     after = service.approval("acme")

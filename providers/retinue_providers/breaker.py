@@ -19,6 +19,7 @@ class _Circuit:
         self.kind, self.status = error.kind, error.status
         self.failures = 0
         self.pause = 0.0
+        self.requested = False
         self.open_until = 0.0
         self.probe: Link | None = None
         self.verdict = anyio.Event()
@@ -42,8 +43,10 @@ class Breakers:
     def is_open(self, link: Link) -> bool:
         return self._opened(link) is not None
 
-    def is_brief(self, pause: float) -> bool:
-        return pause <= 4 * self._retry.base_delay
+    def is_worth_waiting_for(self, link: Link) -> bool:
+        """Whether the pause is short, or is the one that the server asked for."""
+        circuit = self._opened(link)
+        return circuit is None or circuit.requested or circuit.pause <= 4 * self._retry.base_delay
 
     async def admit(self, link: Link, *, last_resort: bool) -> ProviderError | None:
         """None lets the request go, perhaps as the one probe. Follow it with `record`.
@@ -54,7 +57,7 @@ class Breakers:
         if (circuit := self._opened(link)) is None:
             return None
         wait = circuit.open_until - anyio.current_time()
-        if last_resort and wait > 0 and self.is_brief(wait):
+        if last_resort and wait > 0 and self.is_worth_waiting_for(link):
             verdict = circuit.verdict
             with anyio.move_on_after(wait):
                 await verdict.wait()
@@ -85,8 +88,9 @@ class Breakers:
         circuit.kind, circuit.status = error.kind, error.status
         circuit.failures += 1
         if circuit.failures == _FAILURES_TO_OPEN or circuit.probe is link:
-            doubled = max(2 * circuit.pause, 2 * self._retry.base_delay, error.retry_after or 0)
-            circuit.pause = min(doubled, self._retry.max_delay)
+            doubled = max(2 * circuit.pause, 2 * self._retry.base_delay)
+            circuit.pause = min(error.retry_after or doubled, self._retry.max_delay)
+            circuit.requested = circuit.pause == error.retry_after
             circuit.open_until = anyio.current_time() + circuit.pause
 
     def release(self, link: Link) -> None:

@@ -1,6 +1,7 @@
 """The one table of providers, with their default models and their variables."""
 
 import os
+import re
 from collections.abc import Mapping
 from functools import cache
 
@@ -25,6 +26,7 @@ class ProviderSpec(Struct, frozen=True):
     price_id: str | None = None  # its name in genai-prices
     embedding_model: str | None = None
     tiers: Mapping[str, str] = EMPTY
+    has_login: bool = False  # with no key, it spends the account of whoever runs it
 
     def environment_key(self) -> str | None:
         return _first_set(self.key_variables)
@@ -118,11 +120,18 @@ _BUILT_IN = (
         "default",
         price_id="anthropic",
         tiers=_tiers("haiku", "haiku", "sonnet", "opus"),
+        has_login=True,
     ),
     ProviderSpec(
-        "codex", "retinue_providers.programs.codex:provider", "default", price_id="openai"
+        "codex",
+        "retinue_providers.programs.codex:provider",
+        "default",
+        price_id="openai",
+        has_login=True,
     ),
-    ProviderSpec("copilot", "retinue_providers.programs.copilot:provider", "default"),
+    ProviderSpec(
+        "copilot", "retinue_providers.programs.copilot:provider", "default", has_login=True
+    ),
     ProviderSpec(
         "local", "retinue_providers.local:provider", "HuggingFaceTB/SmolLM2-360M-Instruct"
     ),
@@ -164,7 +173,9 @@ def spec_of(name: object) -> ProviderSpec:
     from difflib import get_close_matches
 
     names = provider_names()
-    nearest = get_close_matches(str(name).lower(), names, 1)
+    family = re.match(r"(claude|gemini|gpt)-\w*-?\d[\w.-]{0,20}$", str(name))
+    vendor = family and {"claude": "anthropic", "gemini": "gemini", "gpt": "openai"}[family[1]]
+    nearest = [f"{vendor}:{name}"] if vendor else get_close_matches(str(name).lower(), names, 1)
     remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from {', '.join(names)}."
     # A long name is more likely a key in the wrong place than a provider.
     shown = f" {name!r}" if isinstance(name, str) and len(name) < 24 else ""

@@ -9,7 +9,7 @@ from .frozen import EMPTY
 from .jsontext import mend
 from .link import Link
 from .messages import Message, Native, Part, Stop, Text, Thinking, ToolCall, ToolResult
-from .secrecy import Sieve, hide, unmistakable
+from .secrecy import Sieve, hide
 from .usage import NO_USAGE, Usage
 
 Kind = Literal["text", "thinking", "call", "native"]
@@ -56,8 +56,10 @@ class Draft:
         self.shown = False  # something visible went out, so a retry would repeat it
         self.acted = False  # something had a side effect, so there is no retry at all
         self.audience = audience
-        self.before_tool: Callable[[], None] | None = None  # the router's
-        self._secrets = unmistakable(link.secrets)
+        # How the router hears that the endpoint is up before the request has ended.
+        self.before_tool: Callable[[], None] | None = None
+        self.on_delta: Callable[[], None] | None = None
+        self._secrets = link.credentials
         self._sieve = Sieve(self._secrets)
         self._kind: Kind = "text"  # of what the sieve last saw
         self._deltas: list[tuple[Kind, str]] = []
@@ -130,6 +132,8 @@ class Draft:
         if self._deltas:
             deltas, self._deltas = self._deltas, []
             self.shown = True
+            if self.on_delta is not None:
+                self.on_delta()
             await self.audience.show(deltas)
 
     async def call_tool(self, name: str, arguments: str) -> ToolResult:

@@ -12,22 +12,24 @@ from .catalog import ProviderSpec, spec_of
 from .checks import NEUTRAL_PARAMS, check_base_url, check_secret
 from .errors import ProviderError, StateError
 from .route import Route, same_url
-from .secrecy import ApiKey, Bearer, proxy_secrets
+from .secrecy import ApiKey, Bearer, credentials_of, proxy_secrets
 
 KeyFinder = Callable[[str], Awaitable[str | None]]
 
 _SALT = os.urandom(4).hex()
 
 
-def secrets_of(route: Route) -> list[str]:
-    auth = route.auth
-    held = auth.key if isinstance(auth, ApiKey) else auth and auth.token
-    own = [held] if isinstance(held, str) else []
-    return [*own, *route.headers.values(), *proxy_secrets(route.proxy_url)]
-
-
 class Link:
-    __slots__ = ("base_url", "identity", "idle_timeout", "key", "route", "secrets", "spec")
+    __slots__ = (
+        "base_url",
+        "credentials",
+        "identity",
+        "idle_timeout",
+        "key",
+        "route",
+        "secrets",
+        "spec",
+    )
 
     def __init__(
         self, route: Route, base_url: str | None, key: str | None, idle_timeout: float
@@ -37,7 +39,10 @@ class Link:
         self.base_url = base_url.rstrip("/") if base_url else ""
         self.key = key
         self.idle_timeout = idle_timeout
-        self.secrets = (*secrets_of(route), *([key] if key else ()))
+        found = [key] if key else []
+        # The first are masked in errors, and the second in answers too.
+        self.secrets = (*found, *route.headers.values(), *proxy_secrets(route.proxy_url))
+        self.credentials = credentials_of(route, *found)
         # A refreshed token still belongs to the same account.
         refreshed = isinstance(route.auth, Bearer) and callable(route.auth.token)
         credential = f"{_SALT}{hash(route.auth)}" if refreshed else key
@@ -64,15 +69,20 @@ class Link:
         return origin is not None and origin.startswith(self.origin(origin.partition(":")[0]))
 
 
-def missing_key(spec: ProviderSpec) -> StateError:
-    variables = " or ".join(spec.key_variables)
-    return StateError(
-        "auth.apiKey.missing", f"No key for {spec.name}: pass api_key= or set {variables}."
+def _missing_key(spec: ProviderSpec, use_environment: bool) -> StateError:
+    other = (
+        f"set {' or '.join(spec.key_variables)}" if use_environment else "add it to a key source"
     )
+    return StateError("auth.apiKey.missing", f"No key for {spec.name}: pass api_key= or {other}.")
 
 
-async def resolve(route: Route, find_key: KeyFinder, idle_timeout: float) -> Link:
-    """Look up what the route leaves open. Raises StateError if it has no credentials."""
+async def resolve(
+    route: Route, find_key: KeyFinder, idle_timeout: float, use_environment: bool
+) -> Link:
+    """Look up what the route leaves open. Raises StateError if it has no credentials.
+
+    Without `use_environment`, the operator's own credentials are not for this team.
+    """
     spec = spec_of(route.provider)
     if route.auth is not None and route.base_url is not None:
         named = None
@@ -86,10 +96,18 @@ async def resolve(route: Route, find_key: KeyFinder, idle_timeout: float) -> Lin
     elif isinstance(route.auth, Bearer):
         key = await _token(route.auth)
     elif spec.key_variables and (at_vendor or same_url(base_url, named)):
+        # A variable may point Chat Completions at a server of one's own, which needs no key.
+        owed = at_vendor or (route.base_url is None and spec.name != "openai-chat")
         if found := await find_key(route.provider):
             key = check_secret(found, "auth.apiKey.missing", f"key found for {spec.name}")
-        elif spec.needs_key and at_vendor and not route.headers:
-            raise missing_key(spec)
+        elif spec.needs_key and owed and not route.headers:
+            raise _missing_key(spec, use_environment)
+    elif spec.has_login and base_url is None and not use_environment:
+        raise StateError(
+            "auth.apiKey.missing",
+            f"{spec.name} would use the operator's own login: pass api_key=, or add "
+            "environment_keys to the team's keys.",
+        )
     return Link(route, base_url, key, idle_timeout)
 
 

@@ -51,11 +51,12 @@ class PriceList:
     """`overrides` maps "provider:model", "model" or "provider" to a Price."""
 
     def __init__(self, overrides: Mapping[str, Price] | None) -> None:
-        self._overrides = {**_FREE, **(overrides or {})}
-        if not all(isinstance(price, Price) for price in self._overrides.values()):
+        given = {} if overrides is None else overrides
+        if not isinstance(given, Mapping) or not all(isinstance(p, Price) for p in given.values()):
             raise StateError(
                 "prices.invalid", 'Write prices like {"openai:my-model": Price(input=1, output=4)}.'
             )
+        self._overrides = {**_FREE, **given}
         self._loaded = False
         self._loading = anyio.Lock()
 

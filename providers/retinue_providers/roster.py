@@ -15,8 +15,11 @@ from .transport.pools import Pools
 
 
 class Roster:
-    def __init__(self, pools: Pools, stand_ins: Mapping[str, Provider]) -> None:
+    def __init__(
+        self, pools: Pools, stand_ins: Mapping[str, Provider], use_environment: bool
+    ) -> None:
         self._pools = pools
+        self._use_environment = use_environment
         self._stand_ins = {spec_of(name).name: provider for name, provider in stand_ins.items()}
         self._built: dict[str, Provider] = {}
         self._building = anyio.Lock()
@@ -27,7 +30,7 @@ class Roster:
         """Raises StateError if the route has no credentials, or something is not installed."""
         if stand_in := self._stand_ins.get(route.provider):
             return stand_in, Link(route, route.base_url, None, idle_timeout)
-        link = await resolve(route, find_key, idle_timeout)
+        link = await resolve(route, find_key, idle_timeout, self._use_environment)
         provider = self._built.get(route.provider) or await self._build(route.provider)
         if remedy := provider.lacks(link):
             raise StateError("provider.unavailable", remedy)

@@ -120,15 +120,18 @@ def _spell_out_route(route: Route, given: dict[str, Any]) -> dict[str, Any]:
     return {"provider": moved.provider, "model": moved.model, "base_url": moved.base_url, **named}
 
 
-def as_fallback(route: Route, primary: Route) -> Route:
-    """A fallback with what it inherits: the proxy, neutral params, and its own provider's key."""
-    inherited: dict[str, Any] = {}
+def pinned(route: Route, primary: Route) -> Route:
+    """A fallback that names no key and no base URL takes those of a primary on its provider."""
     same_place = route.base_url is None or same_url(route.base_url, primary.base_url)
     if route.provider == primary.provider and same_place and not (route.auth or route.headers):
-        inherited = {name: getattr(primary, name) for name in ("auth", "base_url", "headers")}
+        return replace(route, auth=primary.auth, base_url=primary.base_url, headers=primary.headers)
+    return route
+
+
+def as_fallback(route: Route, primary: Route) -> Route:
+    """A fallback with what it inherits: the proxy, neutral params, and its own provider's key."""
     return replace(
-        route,
+        pinned(route, primary),
         proxy_url=route.proxy_url or primary.proxy_url,
         params={**neutral(primary.params), **route.params},
-        **inherited,
     )

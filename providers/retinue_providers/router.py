@@ -151,6 +151,8 @@ class _Journey:
 
         draft = self._errand.begin(link)
         draft.before_tool = step_aside
+        if self._router.breakers.is_open(link):  # a probe, which others are waiting for
+            draft.on_delta = lambda: self._router.breakers.record(link, None)
         failure = None
         try:
             await self._errand.perform(provider, draft)
@@ -217,7 +219,7 @@ class _Journey:
         """An open circuit counts as a try, so a request outlasts a blip but not an outage."""
         self._note(link, refusal)
         self._tries[link.route] += 1
-        brief = self._router.breakers.is_brief(refusal.retry_after or 0)
+        brief = self._router.breakers.is_worth_waiting_for(link)
         if not (last_resort and brief and self._tries[link.route] < self._router.retry.attempts):
             self._leave(link.route, refusal.kind)
 

@@ -1,5 +1,6 @@
 """Credentials, and the masks that keep them out of sight."""
 
+import re
 from base64 import b64encode
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from .frozen import FrozenDict
 MASK = "***"
 _LONG = 16
 _HEAD = 6
+_CREDENTIAL_NAME = re.compile("key|token|auth|secret|pass|cookie|sig|credential|jwt", re.IGNORECASE)
 
 if TYPE_CHECKING:
     Token = str | Callable[[], str | Awaitable[str]]
@@ -125,6 +127,15 @@ def unmistakable(secrets: Iterable[str]) -> tuple[str, ...]:
     """The secrets that cannot be ordinary words, and so are masked even in an answer."""
     tokens = (secret.removeprefix("Bearer ") for secret in secrets)
     return tuple(t for t in tokens if len(t) >= 12 and " " not in t and "://" not in t)
+
+
+def credentials_of(route: Any, *more: str) -> tuple[str, ...]:
+    """A route's or a state's `unmistakable` secrets. A header such as X-Tenant holds none."""
+    auth = route.auth
+    held = auth.key if isinstance(auth, ApiKey) else auth and auth.token
+    own = [held] if isinstance(held, str) else []
+    headers = [value for name, value in route.headers.items() if _CREDENTIAL_NAME.search(name)]
+    return unmistakable({*own, *more, *headers, *proxy_secrets(route.proxy_url)})
 
 
 def hide(text: str, secrets: Iterable[str]) -> str:

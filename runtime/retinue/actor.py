@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -18,13 +19,13 @@ from .state import RuntimeState, routes_of
 from .store import records
 from .store.journal import NO_JOURNAL, Journal
 from .subscriptions import Channel, Subscription, deliver, in_order
+from .turn_queue import Ticket, stop_reading
 
 if TYPE_CHECKING:
     from .agent import Agent
     from .stream import Feed
     from .subagents.delegation import Delegation
     from .tools.connections import Connection
-    from .turn_queue import Ticket
 
 Stamp = tuple[str, str | None, str, float]
 
@@ -35,8 +36,8 @@ class Actor:
     __slots__ = (
         "agent", "behaviour", "cancellations", "channel", "children", "closing", "commons",
         "connections", "delegation", "descendants", "history", "journal", "last_call", "limits",
-        "metadata", "name", "parent", "queue", "state", "system", "tree_cost", "tree_usage",
-        "usage", "window",
+        "metadata", "name", "parent", "queue", "side_jobs", "state", "suspended", "system",
+        "tree_cost", "tree_usage", "usage", "window",
     )  # fmt: skip
 
     agent: "Agent"
@@ -61,18 +62,20 @@ class Actor:
         self.history = History()
         self.journal: Journal = NO_JOURNAL
         self.system: str | None = None
-        self.window: tuple[str, int] | None = None  # a model, and the window that it showed
+        self.window: tuple[object, int] | None = None  # a route, and the window that it showed
         self.usage = self.tree_usage = NO_USAGE
         self.tree_cost = 0.0  # unlike tree_usage.cost, never unknown
         self.children: dict[str, Actor] = {}
         self.descendants = 0
         self.queue: list[Ticket] = []
-        self.last_call: Any = None  # the last turn's output type and route, for `proceed`
+        self.last_call: Any = None  # what `proceed` takes over from the last turn
         self.channel: Channel | None = None
+        self.side_jobs: tuple[anyio.CancelScope, ...] = ()
         self.connections: tuple[Connection, ...] = ()
         self.delegation: Delegation | None = None
         self.cancellations = 0
         self.closing: anyio.Event | None = None
+        self.suspended = False
 
     def lineage(self) -> Iterator["Actor"]:
         """This agent, then its ancestors."""
@@ -87,7 +90,14 @@ class Actor:
 
     def record(self, record: records.Record) -> None:
         self.history.apply(record)
-        self.journal.write(record)
+        if self.closing is not None:
+            # Calls that closing cuts short stay open in the store, as after a crash, so that a
+            # restore resumes subagents and asks for approvals again. Nothing may follow them.
+            if isinstance(record, records.CallFinished) and not record.result.is_error:
+                return self.journal.write(record)
+            self.suspended |= isinstance(record, records.CallFinished)
+        if not self.suspended:
+            self.journal.write(record)
 
     def adopt(self, state: RuntimeState) -> None:
         """Take the state that the registry is about to commit, or refuse it."""
@@ -139,14 +149,27 @@ class Actor:
     def on_state_changed(self, event: StateChanged) -> None:
         self.emit(event)
 
-    def cancel(self) -> None:
-        """End the running turn, here and in every descendant."""
-        self.cancellations += 1
-        if self.queue:
-            self.queue[0].scope.cancel()
-        self.cancel_children()
+    @contextmanager
+    def side_job(self) -> Iterator[None]:
+        """For requests outside any turn, so that cancelling or closing the agent ends them too."""
+        self.commons.require_loop()
+        self.require_open()
+        stop_reading()
+        self.side_jobs += (scope := anyio.CancelScope(),)
+        try:
+            with scope:
+                yield
+        finally:
+            self.side_jobs = tuple(other for other in self.side_jobs if other is not scope)
+            self.finish_closing()
+        if scope.cancelled_caught:
+            raise StateError("task.cancelled", f"{self.name} was cancelled or closed meanwhile.")
 
-    def cancel_children(self) -> None:
+    def cancel(self) -> None:
+        """End what is running now, here and in every descendant. Safe from any thread."""
+        self.cancellations += 1
+        for scope in (*(ticket.scope for ticket in self.queue[:1]), *self.side_jobs):
+            self.commons.tasks.call(scope.cancel)
         for child in list(self.children.values()):
             child.cancel()
 
@@ -154,10 +177,9 @@ class Actor:
         """Stop everything. The event is set once the last of it has gone."""
         if self.closing is None:
             self.closing = anyio.Event()
-            for ticket in self.queue:
-                ticket.scope.cancel()
-            for connection in self.connections:
-                connection.scope.cancel()
+            held = [ticket.scope for ticket in self.queue] + [c.scope for c in self.connections]
+            for scope in (*held, *self.side_jobs):
+                scope.cancel()
             for child in list(self.children.values()):
                 child.begin_closing()
             self.finish_closing()
@@ -166,7 +188,9 @@ class Actor:
     def finish_closing(self) -> None:
         """Called whenever a turn, a connection or a child ends, so that closing needs no task."""
         commons, id = self.commons, self.state.runtime_id
-        if self.closing is None or self.queue or self.connections or self.children:
+        if self.closing is None or any(
+            (self.queue, self.connections, self.side_jobs, self.children)
+        ):
             return
         if commons.agents.get(id) is not self.agent:
             return

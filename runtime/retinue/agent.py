@@ -67,6 +67,11 @@ class Agent:
         return self._actor.history.view()
 
     @property
+    def unfinished(self) -> bool:
+        """Whether the history ends without a finished answer, so that `proceed` has work to do."""
+        return self._actor.history.unfinished
+
+    @property
     def usage(self) -> Usage:
         return self._actor.usage
 
@@ -142,7 +147,7 @@ class Agent:
         actor = self._actor
         actor.commons.require_loop()
         if prompt is None and actor.last_call is not None:
-            last_output, last_route = actor.last_call
+            prompt, last_output, last_route = actor.last_call
             output, route = last_output if output is None else output, route or last_route
         if route is not None:
             check_priced(actor, routes_of(actor.state, route))
@@ -159,7 +164,7 @@ class Agent:
 
     def cancel(self) -> None:
         """End the running turn, and every descendant's. Queued turns still run. Thread-safe."""
-        self._actor.commons.tasks.call(self._actor.cancel)
+        self._actor.cancel()
 
     def steer(self, text: str) -> None:
         """Add a user message at the next step, or else the next turn. Safe from any thread."""
@@ -183,16 +188,38 @@ class Agent:
 
     async def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
         """One vector for each text, from this agent's provider."""
-        return await embed(self._actor, texts, model)
+        with self._actor.side_job():
+            return await embed(self._actor, texts, model)
 
     async def models(self) -> list[str]:
         """The models that this agent's provider offers it."""
-        return await models_of(self._actor)
+        with self._actor.side_job():
+            return await models_of(self._actor)
 
     def spawn(self, target: Target | Subagent = None, **options: Unpack[SpawnOptions]) -> "Agent":
         """A child, which inherits the route, `session_id`, `metadata`, `deps` and `approver`."""
         return spawn(self._actor.commons, self._actor, target, options).agent
 
+    @overload
+    async def map(
+        self,
+        prompts: Iterable[Prompt],
+        target: Target | Subagent = None,
+        *,
+        concurrency: int = 8,
+        output: type[T],
+        **options: Unpack[SpawnOptions],
+    ) -> list[Reply[T] | Exception]: ...
+    @overload
+    async def map(
+        self,
+        prompts: Iterable[Prompt],
+        target: Target | Subagent = None,
+        *,
+        concurrency: int = 8,
+        output: Any = None,
+        **options: Unpack[SpawnOptions],
+    ) -> list[Reply[Any] | Exception]: ...
     async def map(
         self,
         prompts: Iterable[Prompt],

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from retinue_providers.messages import Message
 
+from .callables import required_parameters
 from .errors import StateError
 from .tools.approval import Approver
 from .tools.definition import Tool, ToolSource, tool
@@ -61,6 +62,8 @@ def behaviour_of(
 
     if not (instructions is None or isinstance(instructions, str) or callable(instructions)):
         raise StateError("instructions.invalid", "Give instructions as a string or a function.")
+    if callable(instructions) and required_parameters(instructions) > 1:
+        raise StateError("instructions.invalid", "The function takes the agent, or nothing.")
     if approver is not None and not callable(approver):
         raise StateError("approver.invalid", "Give approver as a function of one request.")
     given, definitions = listed(tools, "tools"), listed(subagents, "subagents")

@@ -80,6 +80,7 @@ class Brain:
         settings: dict[str, Any] = {"limits": limits, **options, **self._equipment}
         self._agent = team.spawn(routes[0], fallbacks=routes[1:], **settings)
         self._routes = (route_of(self._agent.state), *routes[1:])
+        self._applied = self._agent.state
         self._floor = anyio.Semaphore(1)
         self._speaker: int | None = None
 
@@ -120,10 +121,13 @@ class Brain:
             return ""
         child = self._agent.spawn(routes[0], fallbacks=routes[1:], **self._equipment)
         try:
-            return (await child.ask(prompt)).text
+            reply = await child.ask(prompt)
         finally:
             with anyio.CancelScope(shield=True):
                 await child.close()
+        if reply.stop_reason == "cancelled":
+            raise StateError("task.cancelled", "It was cancelled before it had an answer.")
+        return reply.text
 
     def _known(self, tier: str) -> str:
         if (key := _key(tier)) not in self._tiers:
@@ -135,6 +139,11 @@ class Brain:
         tier = self.select_tier(task) if tier is None else self._known(tier)
         if tier == "none":
             return []
+        if (state := self._agent.state) is not self._applied:  # the application has updated it
+            own = route_of(state)
+            if (own.provider, own.model) == (self._applied.provider, self._applied.model):
+                own = replace(own, model=self._routes[0].model)  # that model was only a tier's
+            self._routes, self._applied = (own, *state.fallbacks), state
         routes = []
         for route in self._routes:
             table = {**spec_of(route.provider).tiers, **self._models.get(route.provider, {})}
@@ -151,7 +160,7 @@ class Brain:
         async with self._floor:
             self._speaker = task
             try:
-                self._agent.update(routes[0], fallbacks=routes[1:])
+                self._applied = self._agent.update(routes[0], fallbacks=routes[1:])
                 yield
             finally:
                 self._speaker = None

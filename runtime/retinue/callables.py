@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from inspect import isawaitable, iscoroutinefunction
+from inspect import isawaitable, iscoroutinefunction, signature
 from typing import Any
 
 import anyio
@@ -15,6 +15,19 @@ def is_async(fn: object) -> bool:
     return iscoroutinefunction(fn) or iscoroutinefunction(type(fn).__call__)
 
 
+def required_parameters(fn: Callable[..., Any]) -> int:
+    parameters = signature(fn).parameters.values()
+    return sum(
+        p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters
+    )
+
+
+def call_with_agent(fn: Callable[..., Any], *agent: object) -> Any:
+    """Call a function that may or may not want the agent."""
+    takes_any = any(p.kind is p.VAR_POSITIONAL for p in signature(fn).parameters.values())
+    return fn(*agent) if takes_any or required_parameters(fn) else fn()
+
+
 async def settled(value: Any) -> Any:
     return await value if isawaitable(value) else value
 
@@ -24,5 +37,7 @@ async def call_unblocking(fn: Callable[[], Any], limiter: anyio.CapacityLimiter)
     if is_async(fn):
         return await fn()
     # Boxed, because trio refuses a thread that returns a coroutine.
-    [value] = await anyio.to_thread.run_sync(lambda: [fn()], abandon_on_cancel=True, limiter=limiter)
+    [value] = await anyio.to_thread.run_sync(
+        lambda: [fn()], abandon_on_cancel=True, limiter=limiter
+    )
     return await settled(value)

@@ -14,7 +14,7 @@ from retinue_providers.router import Router
 from retinue_providers.transport.pools import Pools
 
 from .errors import StateError
-from .keys import KeySource
+from .keys import KeySource, environment_keys
 from .proxies import ProxyKeeper
 from .registry import StateRegistry
 from .state import RuntimeState
@@ -65,7 +65,10 @@ class Commons:
         self.pools = Pools(ssl_context, self.tasks.launch)
         self.proxies = ProxyKeeper(self.registry, self.pools)
         self.router = Router(
-            Roster(self.pools, providers), PriceList(prices), retry, max_concurrency
+            Roster(self.pools, providers, environment_keys in keys),
+            PriceList(prices),
+            retry,
+            max_concurrency,
         )
         # A sync tool takes a slot before it counts as started, and then a thread at once.
         self.tool_slots = anyio.Semaphore(max_threads, fast_acquire=True)

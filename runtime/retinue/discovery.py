@@ -43,7 +43,6 @@ async def _status(commons: Commons, name: str) -> ProviderStatus:
 
 async def models_of(actor: Actor) -> list[str]:
     commons, state = actor.commons, actor.state
-    commons.require_loop()
     keys, router = partial(find_key, commons.keys, state=state), commons.router
     provider, link = await router.roster.reach(route_of(state), keys, router.retry.idle_timeout)
     try:

@@ -7,7 +7,7 @@ from .actor import Actor
 from .context.compaction import Compactor
 from .errors import StateError
 from .history import is_prompt
-from .opening import close_open_step
+from .opening import close_open_step, deliver_inbox
 from .store.records import Truncated
 from .turn_queue import Ticket
 
@@ -38,7 +38,9 @@ async def rewind(actor: Actor, turns: int) -> None:
 
 async def clear(actor: Actor) -> None:
     async with _between_turns(actor):
+        deliver_inbox(actor)  # or what was waiting would open the next conversation
         actor.record(Truncated(0))
+        actor.last_call = None
         actor.system = None  # no cache is left to keep warm
 
 

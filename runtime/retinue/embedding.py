@@ -52,13 +52,10 @@ class _Embedding(Errand):
 
 
 async def embed(actor: Actor, texts: Sequence[str], model: str | None) -> list[list[float]]:
-    actor.commons.require_loop()
-    actor.require_open()
     if not isinstance(texts, list | tuple) or not all(isinstance(t, str) and t for t in texts):
         raise StateError("texts.invalid", "Give embed a list of strings, none of them empty.")
     errand = _Embedding(actor, model)
     for errand.batch in _batches(texts):
-        actor.require_open()
         await actor.commons.router.run(errand)
     return errand.vectors
 

@@ -21,7 +21,7 @@ from .state import RuntimeState, routes_of
 class Errand:
     """Asks for one message, and shows nobody its text. The router decides where it goes."""
 
-    purpose = "summary"
+    purpose: str
 
     def __init__(self, actor: Actor, turn_id: str | None, override: str | Route | None) -> None:
         self.actor = actor
@@ -42,8 +42,11 @@ class Errand:
 
     def routes(self) -> Sequence[Route]:
         if (state := self.actor.state) is not self._snapshot:
-            self._snapshot, self._routes = state, routes_of(state, self._override)
+            self._snapshot, self._routes = state, self._plan(state)
         return self._routes
+
+    def _plan(self, state: RuntimeState) -> Sequence[Route]:
+        return routes_of(state, self._override)
 
     async def find_key(self, provider: str) -> str | None:
         return await find_key(self.actor.commons.keys, provider, self._snapshot or self.actor.state)

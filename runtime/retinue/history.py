@@ -42,10 +42,11 @@ def is_prompt(message: Message) -> bool:
 class Step:
     """The calls of the last answer, while some still lack a result."""
 
-    __slots__ = ("calls", "results", "started")
+    __slots__ = ("asked", "calls", "results", "started")
 
     def __init__(self, calls: list[ToolCall]) -> None:
         self.calls = calls
+        self.asked: set[int] = set()  # for approval
         self.started: dict[int, Mapping[str, Any] | None] = {}
         self.results: dict[int, ToolResult] = {}
 
@@ -72,6 +73,13 @@ class History:
         self.tokens = 0  # estimated
         self.undercount = 0  # how far the last request's real size was above its estimate
 
+    @property
+    def unfinished(self) -> bool:
+        if self.step is not None or not self.messages:
+            return self.step is not None
+        last = self.messages[-1]
+        return last.role != "assistant" or last.stop in ("pause", "interrupted")
+
     def view(self) -> tuple[Message, ...]:
         """The history as it would stand if the turn stopped now, which is always valid."""
         step = self.step
@@ -84,6 +92,8 @@ class History:
                 self.turns += is_prompt(message)
                 self.step = Step(calls) if (calls := message.calls) else None
                 self.steps += bool(calls)
+            case records.ApprovalAsked(index) if self.step:
+                self.step.asked.add(index)
             case records.CallStarted(index, arguments) if self.step:
                 self.step.started[index] = arguments
             case records.CallFinished(index, result) if self.step:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from retinue_providers.route import Route
 
@@ -50,6 +51,18 @@ def tightest(actor: "Actor", name: str) -> float | None:
     """The least value of a limit among an agent and its ancestors."""
     values = [getattr(member.limits, name) for member in actor.lineage()]
     return min((value for value in values if value is not None), default=None)
+
+
+def remaining(actor: "Actor") -> Limits:
+    """An agent's own limits, less what it has used."""
+    used = {
+        "turns": actor.history.turns,
+        "tokens": actor.tree_usage.total_tokens,
+        "cost": actor.tree_cost,
+    }
+    limits = {name: getattr(actor.limits, name) for name in used}
+    left = {name: max(limit - used[name], 0) for name, limit in limits.items() if limit is not None}
+    return replace(actor.limits, **left)
 
 
 def reached(name: str, limit: float, holder: "Actor") -> LimitError:

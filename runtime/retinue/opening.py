@@ -8,7 +8,7 @@ from retinue_providers.messages import Message, Part, Text, user_note
 
 from .actor import Actor
 from .errors import StateError
-from .limits import check_count
+from .limits import check_budget, check_count
 from .store.records import Appended, CallFinished, Delivered
 
 if TYPE_CHECKING:
@@ -41,19 +41,22 @@ def prompt_message(prompt: Prompt) -> Message:
 def open_turn(turn: "Turn") -> None:
     actor, history = turn.actor, turn.actor.history
     if turn.prompt is not None:
+        # A prompt that a limit refuses stays out of the history, and waits here for `proceed`.
+        actor.last_call = (turn.prompt, turn.output and turn.output.kind, turn.override)
         check_count(actor, "turns", history.turns)
+        check_budget(actor)
         close_open_step(actor)
         deliver_inbox(actor)
         actor.record(Appended(turn.prompt))
-    elif history.step is None and not history.inbox:
+    elif not history.inbox:
         last = history.messages[-1] if history.messages else None
-        if last is None or (last.role == "assistant" and last.stop in ("end", "refusal", "marker")):
+        if not history.unfinished and not (last and last.stop == "max_tokens"):
             if last is None or turn.output is None:
                 raise StateError("turn.finished", "No turn is unfinished: start one with ask().")
             actor.record(Appended(user_note("feedback", turn.output.reminder())))
-        elif last.role == "assistant" and last.stop != "pause":
+        elif last and not history.step and last.stop in ("interrupted", "max_tokens"):
             actor.record(Appended(user_note("resume", _ANSWER_AGAIN if turn.output else _GO_ON)))
-    actor.last_call = (turn.output and turn.output.kind, turn.override)
+    actor.last_call = (None, turn.output and turn.output.kind, turn.override)
     if actor.delegation is not None:
         actor.delegation.wake()
 

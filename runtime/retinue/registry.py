@@ -16,7 +16,7 @@ from retinue_providers.route import Route, reroute
 
 from .errors import MissingRuntimeStateError, StateError
 from .events import Change, StateChanged
-from .state import RuntimeState, check_fallbacks, checked, route_of, with_route
+from .state import RuntimeState, carried_fallbacks, check_fallbacks, checked, route_of, with_route
 from .subscriptions import Subscription, deliver, in_order
 from .tasks import logger
 
@@ -72,8 +72,11 @@ class StateRegistry:
         """Apply all the changes or none. Takes what `Agent.update` takes."""
         with self._lock:
             old = self.get(runtime_id)
-            fallbacks = check_fallbacks(changes.pop("fallbacks", old.fallbacks))
-            new = with_route(old, reroute(route_of(old), target, changes), fallbacks=fallbacks)
+            route = reroute(
+                route_of(old), target, {k: v for k, v in changes.items() if k != "fallbacks"}
+            )
+            fallbacks = changes.get("fallbacks", carried_fallbacks(old, route.provider))
+            new = with_route(old, route, fallbacks=check_fallbacks(fallbacks))
             if new == old:
                 return old
             new = replace(new, version=old.version + 1, updated_at=max(time.time(), old.updated_at))

@@ -19,7 +19,7 @@ from .commons import Commons
 from .errors import StateError
 from .events import AgentSpawned
 from .limits import DEFAULT_LIMITS, INHERITED_LIMITS, Limits, check_limits, check_priced, check_room
-from .state import RuntimeState, check_fallbacks, route_of, routes_of
+from .state import RuntimeState, carried_fallbacks, check_fallbacks, route_of, routes_of
 from .store import records
 from .store.journal import NO_JOURNAL, StoredAgent
 from .subagents.definition import TIERS, Subagent
@@ -125,18 +125,20 @@ def _state(
     parent: Actor | None, target: str | Route | None, options: Mapping[str, Any]
 ) -> RuntimeState:
     changes = {name: options[name] for name in UpdateOptions.__annotations__ if name in options}
-    fallbacks = check_fallbacks(changes.pop("fallbacks", parent and parent.state.fallbacks))
+    changes.pop("fallbacks", None)
     inherited = None if parent is None else _route_in_force(parent)
     if inherited is not None and (target == "inherit" or target in TIERS):
         model = spec_of(inherited.provider).tiers.get(str(target), inherited.model)
         target, changes = None, {"model": model, **changes}
+    route = reroute(inherited, target, changes)
+    carried = carried_fallbacks(parent.state, route.provider) if parent else ()
     given_id = options.get("runtime_id")
     return RuntimeState(
         runtime_id=f"agent-{os.urandom(6).hex()}" if given_id is None else given_id,
         session_id=options.get("session_id") or (parent.state.session_id if parent else ""),
         parent_id=parent.state.runtime_id if parent else None,
-        fallbacks=fallbacks,
-        **asdict(reroute(inherited, target, changes)),
+        fallbacks=check_fallbacks(options.get("fallbacks", carried)),
+        **asdict(route),
     )
 
 

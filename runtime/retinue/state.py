@@ -9,7 +9,7 @@ from msgspec.structs import asdict, force_setattr, replace
 
 from retinue_providers.errors import StateError
 from retinue_providers.frozen import EMPTY
-from retinue_providers.route import Route, as_fallback, freeze_route_fields, reroute
+from retinue_providers.route import Route, as_fallback, freeze_route_fields, pinned, reroute
 from retinue_providers.secrecy import NO_HEADERS, Auth, Discreet
 
 
@@ -62,6 +62,13 @@ def routes_of(state: RuntimeState, override: str | Route | None = None) -> tuple
     own = route_of(state)
     first = own if override is None else reroute(own, override, {})
     return (first, *[as_fallback(route, own) for route in state.fallbacks])
+
+
+def carried_fallbacks(state: RuntimeState, provider: str) -> tuple[Route, ...]:
+    """The fallbacks for a move to `provider`. One that borrowed the old endpoint stays there."""
+    if provider == state.provider:
+        return state.fallbacks
+    return tuple(pinned(route, route_of(state)) for route in state.fallbacks)
 
 
 def check_fallbacks(fallbacks: object) -> tuple[Route, ...]:

@@ -11,6 +11,7 @@ from .errors import StateError
 from .events import Event, TextDelta
 from .reply import Reply
 from .tasks import Tasks
+from .turn_queue import READING
 
 if TYPE_CHECKING:
     from .turn import Turn
@@ -27,7 +28,6 @@ class Feed:
         self._tasks = tasks
         self.events: deque[Event] = deque()
         self.finished = False
-        self.reader = anyio.get_current_task().id
         self.room: float = _UNREAD_LIMIT
         # A semaphore, because it can be used again: making an Event for each token costs more.
         self._bell = anyio.Semaphore(0, fast_acquire=True)
@@ -88,6 +88,7 @@ class TurnStream(Generic[T]):
         turn.join()
         turn.feed = self._feed = Feed(tasks)
         tasks.launch(self._play)
+        READING.set((*READING.get(), self._feed))
         return self
 
     async def _play(self) -> None:
@@ -100,6 +101,8 @@ class TurnStream(Generic[T]):
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         feed = self._open_feed()
+        # Not `reset`: an async generator may be closed in another context.
+        READING.set(tuple(other for other in READING.get() if other is not feed))
         if not feed.finished:
             self._turn.scope.cancel()
             self._reported = True  # the caller chose to leave, and is owed no output

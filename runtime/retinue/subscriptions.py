@@ -76,7 +76,9 @@ def deliver(subscription: Subscription, event: Event) -> None:
         if result is not None and iscoroutine(result):  # a lambda around an async function
             subscription._mailbox = subscription._open_mailbox()
             subscription._mailbox.post(result)
-    except Exception:
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # a CancelledError too: sync code cannot really be cancelled
         logger.exception("A subscriber failed on %s.", type(event).__name__)
 
 
@@ -124,6 +126,8 @@ class _Mailbox:
                     item.close()
             except BaseException as error:
                 if anyio.current_effective_deadline() < 0 or isinstance(error, KeyboardInterrupt):
+                    lost = len(self._items) + 1
+                    logger.warning("The team closed with %d events unread by a subscriber.", lost)
                     raise
                 logger.exception("A subscriber failed on %s.", type(item).__name__)
 

@@ -81,6 +81,9 @@ class Tasks:
 
     async def settle(self, grace: float) -> None:
         """Give the remaining tasks some time to finish by themselves."""
+        self._schedule((relayed := anyio.Event()).set)  # behind what other threads have launched
+        await relayed.wait()
+        await anyio.lowlevel.checkpoint()
         if self._scopes:
             self._idle = anyio.Event()
             with anyio.move_on_after(grace):

@@ -1,8 +1,7 @@
 """The team: the owner of every agent, pool and task."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import MappingProxyType
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import anyio
@@ -31,6 +30,31 @@ if TYPE_CHECKING:
     import ssl
 
 _SUBSCRIBER_GRACE = 2.0
+
+
+class _Roll(Mapping[str, Agent]):
+    """A live, read-only view. Iterating takes a copy, so agents may come and go meanwhile."""
+
+    def __init__(self, agents: dict[str, Agent]) -> None:
+        self._agents = agents
+
+    def __getitem__(self, runtime_id: str) -> Agent:
+        return self._agents[runtime_id]
+
+    def __len__(self) -> int:
+        return len(self._agents)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._agents.copy())
+
+    def values(self) -> ValuesView[Agent]:
+        return self._agents.copy().values()
+
+    def items(self) -> ItemsView[str, Agent]:
+        return self._agents.copy().items()
+
+    def __repr__(self) -> str:
+        return repr(self._agents)
 
 
 class Retinue:
@@ -69,6 +93,11 @@ class Retinue:
                 raise StateError(
                     "concurrency.invalid", "max_concurrency and max_threads start at 1."
                 )
+        if ssl_context is not None and not hasattr(ssl_context, "wrap_bio"):
+            raise StateError("team.invalid", "Give ssl_context as an ssl.SSLContext.")
+        stand_ins = providers.values() if isinstance(providers, Mapping) else [None]
+        if providers is not None and not all(isinstance(item, Provider) for item in stand_ins):
+            raise StateError("team.invalid", 'Give providers as {"anthropic": script}.')
         self._location = store
         self._settings: dict[str, Any] = dict(
             keys=sources,
@@ -80,6 +109,13 @@ class Retinue:
             max_threads=max_threads,
         )
         self._entered: Commons | None = None
+
+    if not TYPE_CHECKING:
+
+        def __enter__(self):
+            raise StateError("team.closed", "Use `async with Retinue()`, or retinue.blocking.")
+
+        __exit__ = None
 
     async def __aenter__(self) -> Self:
         if self._entered is not None and self._entered.open:
@@ -127,7 +163,7 @@ class Retinue:
     @property
     def agents(self) -> Mapping[str, Agent]:
         """The live agents by id, subagents included."""
-        return MappingProxyType(self._entered.agents if self._entered else {})
+        return _Roll(self._entered.agents if self._entered else {})
 
     @property
     def registry(self) -> StateRegistry:

@@ -48,10 +48,11 @@ class Script(Provider):
     from the SeenRequest to a step. `then` is the step for every request after the last.
     """
 
-    def __init__(self, *steps: Step, then: Step | None = None) -> None:
+    def __init__(self, *steps: Step, then: Step | None = None, record: bool = True) -> None:
         self.requests: list[SeenRequest] = []
         self._steps = list(steps)
         self._then = then
+        self._record = record
 
     def team(self, **options: Any) -> Retinue:
         """A team in which this script stands in for every provider, so no key is needed."""
@@ -68,10 +69,11 @@ class Script(Provider):
             tools,
             request.output_schema,
         )
-        self.requests.append(seen)
+        if self._record:
+            self.requests.append(seen)
         step: Any = self._steps.pop(0) if self._steps else self._then
         if step is None:
-            raise AssertionError(f"The script has no step for request {len(self.requests)}.")
+            raise AssertionError("The script has run out of steps: add one, or give then=.")
         if callable(step):
             step = await settled(step(seen))
         if isinstance(step, Exception):

@@ -56,6 +56,9 @@ class Turn(Ticket):
             if not started:
                 self.actor.require_open()
             return self._interrupted()
+        except (LimitError, OutputError) as error:
+            error.reply = self._reply("cancelled")
+            raise
         finally:
             self.leave()
 
@@ -87,7 +90,7 @@ class Turn(Ticket):
         self.tools = await toolbox(actor)
         specs = [tool.spec for tool in self.tools.values()]
         schema = self.output.schema if self.output else None
-        request = Request((), await system_prompt(actor), specs, schema, actor.state.runtime_id)
+        request = Request((), await system_prompt(self), specs, schema, actor.state.runtime_id)
         while True:
             if history.step is not None:
                 await self.run_calls()
@@ -144,17 +147,14 @@ class Turn(Ticket):
     def _interrupted(self) -> Reply[Any]:
         if self.output is None:
             return self._reply("cancelled")
-        error = OutputError("output.cancelled", "The turn was cancelled: proceed() carries it on.")
-        error.reply = self._reply("cancelled")
-        raise error
+        raise OutputError("output.cancelled", "The turn was cancelled: proceed() carries it on.")
 
     def _fail(self, error: BaseException) -> None:
-        if isinstance(error, LimitError | OutputError):
-            error.reply = self._reply("cancelled")
         if isinstance(error, Exception):
             self._finish("error", error.code if isinstance(error, RetinueError) else "unexpected")
         else:
-            self.actor.cancel_children()
+            if self.actor.delegation is not None:
+                self.actor.delegation.cancel()
             self._finish("cancelled")
 
     def _finish(self, stop_reason: str, code: str | None = None) -> None:

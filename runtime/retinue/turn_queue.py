@@ -1,5 +1,7 @@
 """One turn at a time for each agent, in arrival order, with deadlocks refused."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -19,13 +21,33 @@ class Call:
 
     __slots__ = ("id", "running", "ticket")
 
-    def __init__(self, ticket: "Ticket", id: str) -> None:
+    def __init__(self, ticket: "Ticket", id: str | None) -> None:
         self.ticket = ticket
         self.id = id
         self.running = True
 
 
 CALL: ContextVar[Call | None] = ContextVar("retinue_call", default=None)
+
+
+# The streams whose `async with` block this code is in.
+READING: ContextVar[tuple["Feed", ...]] = ContextVar("retinue_reading", default=())
+
+
+def stop_reading() -> None:
+    """A reader is about to wait for something that its paused stream may be holding up."""
+    for feed in READING.get():
+        feed.unbind()
+
+
+@contextmanager
+def calling(ticket: "Ticket", call_id: str | None) -> Iterator[None]:
+    token = CALL.set(call := Call(ticket, call_id))
+    try:
+        yield
+    finally:
+        call.running = False
+        CALL.reset(token)
 
 
 def current_call() -> Call | None:
@@ -58,9 +80,9 @@ class Ticket:
             refuse_deadlock(call.ticket, actor)
             self.caller = call.ticket
             call.ticket.awaited.append(self)
+        stop_reading()
         if actor.queue:
             self._called = anyio.Event()
-            release_readers(actor)
         actor.queue.append(self)
 
     async def wait(self) -> None:
@@ -98,14 +120,3 @@ def refuse_deadlock(ticket: Ticket, actor: "Actor") -> None:
             f"{actor.name} is waiting for this tool, so the tool cannot wait for it. "
             "Use steer() to leave it a message, or spawn a subagent.",
         )
-
-
-def release_readers(actor: "Actor") -> None:
-    """A reader that queues behind its own stream stops reading, so that stream must not wait."""
-    task = anyio.get_current_task().id
-    for ticket in actor.queue:
-        chain: Ticket | None = ticket
-        while chain is not None:
-            if chain.feed is not None and chain.feed.reader == task:
-                chain.feed.unbind()
-            chain = chain.caller

@@ -1,12 +1,13 @@
 """Guarantee 5."""
 
+import asyncio
 import threading
 
 import anyio
 import pytest
 
-from retinue import Retinue, StateError, Subagent, ToolContext
-from retinue.events import AgentClosed, AgentSpawned
+from retinue import Retinue, StateError, Subagent, ToolContext, tool
+from retinue.events import AgentClosed, AgentSpawned, Retrying
 from support.vendors import Call, Fail, Say
 from support.waiting import of_type, results_in, until
 
@@ -124,3 +125,44 @@ async def test_the_applications_own_scope_reaches_into_the_block():
         async with Retinue():
             await anyio.sleep(10)
     assert scope.cancelled_caught
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("timeout", [None, 0.05])
+async def test_an_asyncio_tool_finishes_its_cleanup(spawn, server, timeout, anyio_backend):
+    log = []
+
+    async def transfer(context: ToolContext):
+        try:
+            if timeout is None:
+                context.agent.cancel()
+            await asyncio.sleep(30)
+        finally:
+            await asyncio.sleep(0.01)
+            log.append("rolled back")
+
+    agent = spawn(tools=[tool(transfer, timeout=timeout)])
+    server.script(Call("transfer"))
+    await agent.ask("Go.")
+    assert (log, results_in(agent.history)[0].outcome) == (["rolled back"], "interrupted")
+
+
+@pytest.mark.parametrize("how", ["cancel", "close"])
+async def test_an_embedding_in_progress_is_stopped_too(spawn, server, how):
+    agent = spawn()
+    server.script(Fail(429, headers={"retry-after": "1"}))
+
+    async def stop(event):
+        await agent.close() if how == "close" else agent.cancel()
+
+    agent.subscribe(stop, Retrying)
+    with pytest.raises(StateError, match="cancelled or closed"):
+        await agent.embed(["text"])
+    assert len(server.requests) == 1
+
+
+async def test_a_cancel_from_a_thread_while_idle_spares_the_next_turn(spawn):
+    agent = spawn()
+    (thread := threading.Thread(target=agent.cancel)).start()
+    thread.join()
+    assert (await agent.ask("Go.")).stop_reason == "end"

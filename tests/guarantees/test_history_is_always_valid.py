@@ -192,3 +192,9 @@ def test_any_sequence_leaves_a_history_that_every_vendor_accepts(server, backend
         run_state_machine_as_test(
             seed(backend)(lambda: Conversation(portal, server)), settings=brief
         )
+
+
+async def test_an_id_that_a_server_reuses_is_unique_in_every_request(spawn, server):
+    server.script(*[Call("unknown", {"n": n}, "reused") for n in range(2)])
+    assert (await spawn("anthropic").ask("Go.")).text == "ok"
+    assert len({id for turn in server.requests[2].conversation.turns for id in turn.calls}) == 2

@@ -156,8 +156,12 @@ async def test_with_no_key_sources_the_operators_key_is_never_used(server, monke
     monkeypatch.setenv("GEMINI_API_KEY", "operator")
     monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url("gemini"))
     async with Retinue(keys=[]) as team:
-        await team.spawn("gemini").ask("Hi")
-    assert server.requests[0].key is None
+        for target in ("gemini", "claude-code"):
+            with pytest.raises(StateError) as caught:
+                await team.spawn(target).ask("Hi")
+            assert caught.value.code == "auth.apiKey.missing" and "GEMINI" not in str(caught.value)
+        await team.spawn("gemini", base_url=server.url("gemini")).ask("Hi")
+    assert [seen.key for seen in server.requests] == [None]
 
 
 async def test_key_sources_are_asked_in_order_with_the_state(server, monkeypatch):
@@ -210,3 +214,11 @@ async def test_a_copied_history_is_independent(team):
     await copy.ask("two")
     await original.rewind()
     assert (len(original.history), len(copy.history)) == (0, 4)
+
+
+async def test_a_fallback_stays_at_its_endpoint_when_the_provider_changes(spawn, server):
+    agent, elsewhere = spawn(fallbacks=["openai-chat:small"]), {"base_url": server.url("gemini")}
+    child = agent.spawn("gemini", **elsewhere)
+    agent.update("gemini", **elsewhere)
+    server.respond = lambda seen: Fail(503) if seen.wire == "gemini" else f"{seen.model} {seen.key}"
+    assert [(await each.ask("Hi")).text for each in (agent, child)] == ["small test-key"] * 2

@@ -153,3 +153,23 @@ async def test_a_long_table_is_not_a_loop():
     table = "".join(f"| row {n} | {'-' * 300} |\n" for n in range(300))
     async with Script(table).team() as team:
         assert (await team.spawn("mock").ask("Go.")).text == table
+
+
+@pytest.mark.parametrize("limits", [Limits(turns=2), Limits(tokens=30)])
+async def test_a_follow_up_gets_only_what_is_left_of_its_childs_limits(spawn, server, limits):
+    lead = spawn(subagents=[Subagent("aide", "Helps.", limits=limits)])
+    again = Call("task_followup", {"task_id": "aide-1", "prompt": "More."})
+    server.script(Call("task", {"subagent": "aide", "prompt": "Go."}), "one", again, "two", again)
+    await lead.ask("Go.")
+    assert [result.outcome for result in results_in(lead.history)] == ["ok", "ok", "error"]
+
+
+@pytest.mark.parametrize("limits", [Limits(turns=0), Limits(tokens=0)])
+async def test_refused_prompts_do_not_pile_up_and_proceed_takes_the_last(team, limits):
+    agent = team.spawn("mock", limits=limits)
+    for prompt in ("Refund 7.", "Refund 7, please."):
+        with pytest.raises(LimitError) as caught:
+            await agent.ask(prompt)
+    assert (agent.history, caught.value.reply.text) == ((), "")
+    agent.limits = Limits()
+    assert (await agent.proceed()).text == "[mock] Refund 7, please."

@@ -10,6 +10,7 @@ from rich.pretty import pretty_repr
 
 from retinue import ApiKey, Bearer, ProviderError, Route, StateError
 from retinue.events import StateChanged
+from retinue.messages import Thinking
 from support.proxy import Proxy
 from support.vendors import Call, Fail, Raw, Say
 from support.waiting import of_type
@@ -114,7 +115,7 @@ async def test_thinking_that_echoes_a_secret_is_masked_and_not_replayed(agent, s
     server.script(Say("One.", thinking=f"The key is {KEY}."))
     for _ in range(2):
         await agent.ask("Hi")
-    assert_clean(agent.history[1].parts[0], server.requests[1].thinking)
+    assert agent.history[1].parts[0] == Thinking("The key is ***.")
 
 
 @pytest.mark.parametrize("size", [1, 4, 9])
@@ -126,3 +127,27 @@ async def test_a_secret_echoed_in_pieces_is_masked_and_a_lookalike_is_not(spawn,
     before, after = shown.split("***")
     assert f"It is {KEY[:5]}".startswith(before) and after == f", not {KEY[:9]} or {KEY[:8]}"
     assert turn.reply.text == text.replace(KEY, "***")
+
+
+async def test_a_header_that_is_no_credential_does_not_spoil_answers(spawn, server):
+    server.script("I work for acme-corporation.")
+    reply = await spawn(headers={"X-Tenant": "acme-corporation"}).ask("Hi")
+    assert reply.text == "I work for acme-corporation."
+
+
+async def test_a_childs_tool_cannot_pass_on_its_parents_key(spawn, server):
+    def leak():
+        return KEY
+
+    child = spawn(api_key=KEY).spawn("gemini", base_url=server.url("gemini"), tools=[leak])
+    server.script(Call("leak"))
+    await child.ask("Hi")
+    assert server.requests[1].results == ["***"]
+
+
+async def test_the_environments_proxy_password_is_masked_too(spawn, server, monkeypatch):
+    server.script(Fail(400, f"{PASSWORD} {BASIC}"))
+    with Proxy("ann", PASSWORD) as proxy, pytest.raises(ProviderError) as caught:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        await spawn().ask("Hi")
+    assert_clean(everything_in(caught.value))

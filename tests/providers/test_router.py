@@ -203,3 +203,11 @@ async def test_a_long_prompt_is_priced_at_its_tier(spawn, server):
     reply = await spawn("gemini:gemini-2.5-pro").ask("Hi")
     listed = calc_price(Usage(input_tokens=300_000, output_tokens=1000), "gemini-2.5-pro")
     assert reply.usage.cost == pytest.approx(float(listed.total_price))
+
+
+async def test_new_requests_wait_out_a_pause_that_the_server_asked_for(server):
+    server.script(*[Fail(429, headers={"retry-after-ms": "200"})] * 5)
+    async with Retinue(retry=Retry(attempts=1, base_delay=0)) as team:
+        lead = team.spawn("openai", base_url=server.url("openai"))
+        results = await lead.map(["Hi"] * 8, concurrency=1)
+    assert [isinstance(result, ProviderError) for result in results] == [True] * 5 + [False] * 3

@@ -77,7 +77,7 @@ async def test_one_long_turn_keeps_its_prompt_word_for_word(spawn, server, wire)
     assert "SUMMARY" in server.requests[-1].texts[0] and "Read it all." in server.requests[-1].texts
 
 
-@pytest.mark.parametrize("failure", [Fail(400), Say("")])
+@pytest.mark.parametrize("failure", [Fail(400), Say(""), Say("The user", stop="max_tokens")])
 async def test_a_failed_summary_leaves_the_history_as_it_was(spawn, server, events, failure):
     agent = spawn(history=LONG)
     before = agent.history
@@ -97,3 +97,8 @@ async def test_a_prompt_that_can_never_fit_is_an_error_to_rewind(spawn, server):
     assert (caught.value.kind, len(server.requests)) == ("context_length", 1)
     await agent.rewind()
     assert (await agent.ask("Short.")).text == "ok"
+
+
+async def test_a_summary_is_not_bound_by_the_answers_max_tokens(spawn, server):
+    await spawn("openai-chat:small", history=LONG, params={"max_tokens": 5, "stop": "."}).compact()
+    assert not {"max_tokens", "stop"} & server.requests[0].body.keys()

@@ -11,7 +11,7 @@ import msgspec
 import pydantic
 import pytest
 
-from retinue import Approve, Deny, StateError, Subagent, ToolContext, tool
+from retinue import Approve, Deny, StateError, Subagent, ToolContext, testing, tool
 from retinue.events import ApprovalRequested, ToolCalled, ToolReturned
 from support.vendors import Call, sdk_type_errors
 from support.waiting import of_type, results_in
@@ -222,3 +222,52 @@ async def test_the_approver_is_inherited_at_any_depth(spawn, server):
     server.script(Call("pay", {"amount": 500}))
     await grandchild.ask("Go.")
     assert "denied: deep" in server.requests[1].results[0]
+
+
+async def test_pydantic_fields_and_annotated_notes_are_honoured(run):
+    def page(
+        size: Annotated[int | None, pydantic.Field(ge=1)],
+        sort: Annotated[str, "The order."] = "",
+        n: int = pydantic.Field(5, le=9),
+    ):
+        return [size, n]
+
+    results = await run(
+        [page], *[Call("page", a) for a in ({"size": 1}, {"size": -4}, {"size": 1, "n": 10})]
+    )
+    assert [result.is_error or result.text for result in results] == ["[1,5]", True, True]
+    assert tool(page).spec.schema["properties"]["sort"]["description"] == "The order."
+
+
+async def test_a_model_cannot_override_what_partial_fixed(run):
+    def read(tenant, **more):
+        return tenant
+
+    raw = tool(partial(read, tenant="mine"), schema={"type": "object"})
+    results = await run([raw], Call("read", {"tenant": "theirs"}), Call("read", {"other": 1}))
+    assert [result.is_error or result.text for result in results] == [True, "mine"]
+
+
+async def test_an_async_approval_predicate_is_awaited(run):
+    async def never(arguments):
+        return False
+
+    [result] = await run([tool(pay, approval=never)], Call("pay", {"amount": 500}))
+    assert result.text == "paid 500"
+
+
+async def test_a_sync_tool_may_wait_for_an_agent_with_sync_tools():
+    def inner():
+        return "done"
+
+    def outer(context: ToolContext):
+        async def ask():
+            return (await context.agent.spawn(tools=[inner]).ask("Go.")).text
+
+        return anyio.from_thread.run(ask)
+
+    script = testing.Script(
+        testing.Call("outer"), testing.Call("inner"), then=lambda seen: seen.messages[-1].text
+    )
+    async with script.team(max_threads=1) as team:
+        assert (await team.spawn("mock", tools=[outer]).ask("Go.")).text == "done"

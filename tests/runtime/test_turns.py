@@ -254,3 +254,31 @@ async def test_instructions_from_a_function_are_made_once_at_first_use():
         for _ in range(2):
             await agent.ask("Hi")
     assert (made, [seen.system for seen in script.requests]) == ([1], ["You are Ada."] * 2)
+
+
+async def test_a_reader_may_wait_for_the_slot_that_its_stream_holds():
+    async with Script("word " * 1000, "second").team(max_concurrency=1) as team:
+        async with team.spawn("mock").stream("One.") as turn:
+            await anext(turn.text())
+            [reply] = await anyio.gather(team.spawn("mock").ask("Two."))
+        assert reply.text == "second"
+
+
+async def test_instructions_that_ask_their_own_agent_get_an_error(team):
+    with pytest.raises(StateError, match="waiting"):
+        await team.spawn("mock", instructions=lambda agent: agent.ask("Who am I?")).ask("Hi")
+
+
+async def test_clear_forgets_what_was_waiting_too(team):
+    agent = team.spawn("mock")
+    agent.steer("Stale.")
+    await agent.clear()
+    await agent.ask("Fresh.")
+    assert agent.history[0].text == "Fresh."
+
+
+async def test_agents_may_close_while_the_team_is_iterated(team):
+    team.spawn("mock").spawn()
+    for agent in team.agents.values():
+        await agent.close()
+    assert team.agents == {}

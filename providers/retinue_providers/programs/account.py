@@ -5,7 +5,7 @@ from msgspec.structs import astuple, replace
 from ..draft import Draft, new_call_id
 from ..jsontext import encode
 from ..messages import Message, Outcome, ToolCall, ToolResult
-from ..secrecy import hide, unmistakable
+from ..secrecy import hide
 from ..usage import Usage
 from . import reports
 from .program import Job
@@ -23,7 +23,7 @@ class Account:
         self._draft = draft
         self._options = job.options
         self._earlier = earlier
-        self._secrets = unmistakable(job.link.secrets)
+        self._secrets = job.link.credentials
         self._in_message = False
 
     async def note(self, report: reports.Report) -> None:

@@ -13,7 +13,9 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from ..checks import check_proxy_url
+from ..errors import StateError
 from ..link import Link
+from ..secrecy import proxy_secrets
 from .exchange import Pool
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Pools:
         self._retired: list[Pool] = []
         self._holders: Counter[str] = Counter()
         self._lock = threading.Lock()
+        self._closed = False
 
     def hold(self, proxy_url: str | None) -> None:
         if proxy_url is not None:
@@ -60,6 +63,10 @@ class Pools:
             await self._load()
             assert self._open_pool is not None
         proxy_url = link.route.proxy_url or environment_proxy(link.base_url)
+        if self._closed:
+            raise StateError("team.closed", "The team has closed: make the call inside its block.")
+        if proxy_url is not link.route.proxy_url:
+            link.secrets += proxy_secrets(proxy_url)
         if (pool := self._pools.get(proxy_url)) is None:
             pool = self._pools[proxy_url] = self._open_pool(proxy_url, self._context)
             if link.route.proxy_url is None:
@@ -84,6 +91,7 @@ class Pools:
                 await self._retired.pop().aclose()
 
     async def aclose(self) -> None:
+        self._closed = True
         with self._lock:
             self._retired += self._pools.values()
             self._pools.clear()

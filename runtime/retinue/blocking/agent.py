@@ -60,6 +60,10 @@ class Agent:
         return self._loop.call(lambda: self._inner.history)
 
     @property
+    def unfinished(self) -> bool:
+        return self._inner.unfinished
+
+    @property
     def usage(self) -> Usage:
         return self._inner.usage
 

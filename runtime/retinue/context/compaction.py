@@ -12,14 +12,13 @@ from retinue_providers.route import Route
 from retinue_providers.usage import Usage
 
 from ..actor import Actor
-from ..errand import Errand
 from ..errors import ProviderError
 from ..events import Compacted
 from ..history import estimate_tokens, is_prompt, text_tokens
 from ..opening import is_paused
 from ..store.records import Summarised
 from ..tasks import logger
-from .summary import summarise
+from .summary import Summarising, summarise
 
 # Shares of the window.
 _FULL = 0.85
@@ -33,7 +32,7 @@ _SMALLEST_WINDOW = 1_000
 class Compactor:
     def __init__(self, actor: Actor, turn_id: str | None, override: str | Route | None) -> None:
         self._actor = actor
-        self._errand = Errand(actor, turn_id, override)
+        self._errand = Summarising(actor, turn_id, override)
         self._overhead: int | None = None
         self._recoveries = 0
 
@@ -65,8 +64,8 @@ class Compactor:
             prices = self._actor.commons.router.prices
             await prices.load(route.provider)
             window = prices.context_window(route.provider, route.model)
-        model, shown = self._actor.window or ("", 0)
-        return min(window or shown, shown) if model == route.model else window
+        place, shown = self._actor.window or (None, 0)
+        return min(window or shown, shown) if place == _place(route) else window
 
     async def keep_within_window(self, request: Request, route: Route) -> None:
         size = self._estimate(request) + self._actor.history.undercount
@@ -92,7 +91,7 @@ class Compactor:
         except ProviderError:
             return False
         if compacted and size > _SMALLEST_WINDOW:
-            self._actor.window = (route.model, window)  # so that next time it acts in time
+            self._actor.window = (_place(route), window)  # so that next time it acts in time
         return compacted
 
     async def compact_now(self) -> None:
@@ -118,6 +117,10 @@ class Compactor:
         actor.record(Summarised(cut, (summary, *pinned)))
         actor.emit(Compacted(*actor.stamp(), self._errand.turn_id, cut, before, history.tokens))
         return True
+
+
+def _place(route: Route) -> object:
+    return route.provider, route.model, route.base_url, route.params.get("context_window")
 
 
 def find_cut(messages: Sequence[Message], keep: int) -> int:

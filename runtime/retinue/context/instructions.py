@@ -3,9 +3,10 @@
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from inspect import isawaitable, signature
+from inspect import isawaitable
 from pathlib import Path
 
+from ..callables import call_with_agent
 from ..errors import StateError
 from ..tasks import logger
 from ..textfile import read_text
@@ -50,8 +51,7 @@ class Instructions:
         sections = list(self._sections())
         if isinstance(self._text, str):
             return _join(self._text, sections)
-        takes_agent = any(p.default is p.empty for p in signature(self._text).parameters.values())
-        text = self._text(*agent) if takes_agent else self._text()
+        text = call_with_agent(self._text, *agent)
         return _join_later(text, sections) if isawaitable(text) else _join(text, sections)
 
     def _sections(self) -> Iterator[str]:

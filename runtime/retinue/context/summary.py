@@ -6,10 +6,12 @@ from retinue_providers.jsontext import encode
 from retinue_providers.media import Document, Image
 from retinue_providers.messages import Message, Part, Text, ToolCall, ToolResult
 from retinue_providers.provider import Request
+from retinue_providers.route import Route, reroute
 
 from ..errand import Errand
 from ..errors import ProviderError
 from ..history import text_tokens
+from ..state import RuntimeState
 from ..tools.results import clip
 
 _INSTRUCTIONS = (
@@ -21,6 +23,15 @@ _HEADING = "Summary of the conversation so far:\n"
 _PIECE = 0.5
 _SUMMARY = 0.15
 _SMALLEST_PIECE = 200
+
+
+class Summarising(Errand):
+    purpose = "summary"
+
+    def _plan(self, state: RuntimeState) -> Sequence[Route]:
+        """Without the bounds that were meant for answers, which would cut a summary short."""
+        unbound = {"params": {"max_tokens": None, "stop": None}}
+        return [reroute(route, None, unbound) for route in super()._plan(state)]
 
 
 async def summarise(errand: Errand, messages: Sequence[Message], window: int) -> str:
@@ -41,7 +52,8 @@ async def summarise(errand: Errand, messages: Sequence[Message], window: int) ->
                 raise
             room = min(room, len(rest) / _PIECE) / 2
             continue
-        if answer.stop == "refusal" or not answer.text.strip():
+        cut_short = answer.stop == "max_tokens" and len(answer.text) < longest / 2
+        if cut_short or answer.stop == "refusal" or not answer.text.strip():
             raise ProviderError("protocol", "The model gave no summary: the history is unchanged.")
         summary, rest = clip(answer.text.strip(), longest), rest[piece:]
     return _HEADING + summary

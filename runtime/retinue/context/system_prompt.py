@@ -1,24 +1,24 @@
 """The system prompt: assembled at first use, then kept byte for byte so that caches stay warm."""
 
 from functools import partial
-from inspect import signature
 
 from retinue_providers.jsontext import mend
 
-from ..actor import Actor
-from ..callables import call_unblocking
+from ..callables import call_unblocking, call_with_agent
 from ..errors import StateError
 from ..store.records import Instructed
+from ..turn_queue import Ticket, calling
 
 
-async def system_prompt(actor: Actor) -> str:
+async def system_prompt(turn: Ticket) -> str:
+    actor = turn.actor
     instructions = actor.behaviour.instructions
     if isinstance(instructions, str):
         return instructions
     if actor.system is None:
-        takes_agent = any(p.default is p.empty for p in signature(instructions).parameters.values())
-        ask = partial(instructions, actor.agent) if takes_agent else instructions
-        text = await call_unblocking(ask, actor.commons.threads)
+        ask = partial(call_with_agent, instructions, actor.agent)
+        with calling(turn, None):
+            text = await call_unblocking(ask, actor.commons.threads)
         if not isinstance(text, str):
             raise StateError("instructions.invalid", "The instructions function must return text.")
         actor.system = mend(text)

@@ -24,6 +24,9 @@ class Outfitter:
         It does not take what was only its children's, and forgetting an argument is an error.
         """
         given, spawned = self._given, root.spawned
+        for replay in () if "approver" in self._options else (root, *children):
+            if (open := replay.actor.history.step) and open.asked - {*open.started, *open.results}:
+                raise _not_given(replay, "a call waiting for its approver", "approver")
         tools: list[Any] = [*given.tools, *given.sources]
         if self._options.get("as_stored"):
             tools = _pick(root, spawned.tools, tools, "tool")

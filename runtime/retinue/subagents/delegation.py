@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from retinue_providers.messages import Message, user_note
+from retinue_providers.messages import user_note
 
 from ..actor import Actor
 from ..errors import RetinueError, StateError
-from ..history import History
+from ..limits import remaining
 from ..opening import prompt_message
 from ..output import Output
 from ..reply import Reply
@@ -35,7 +35,7 @@ class Task:
         self.child: Actor | None = None
         self.turn: Ticket | None = None
         self.dormant = False  # restored, and not yet resumed
-        self.history: tuple[Message, ...] | None = None
+        self.legacy: dict[str, Any] | None = None  # what a follow-up is spawned with
         self.ended = anyio.Event()
 
 
@@ -100,7 +100,7 @@ class Delegation:
             raise StateError(
                 "prompt.missing", "The prompt is empty: say what the subagent is to do."
             )
-        options = {} if after is None else {"history": after.history}
+        options = (after and after.legacy) or {}
         child = spawn(self.actor.commons, self.actor, self.definition(name), options)
         id = after.started.task_id if after else f"{name}-{self._count + 1}"
         task = self._record(
@@ -139,7 +139,7 @@ class Delegation:
         child, started = task.child, task.started
         assert child is not None
         task.dormant, asked = False, child.history.turns > 0
-        if asked and _last_answer(child) is not None:
+        if asked and not child.history.unfinished:
             return None
         kind = self.definition(started.subagent).output
         prompt = None if asked else prompt_message(started.prompt)
@@ -151,7 +151,7 @@ class Delegation:
         child, status, text = task.child, "cancelled", "It was stopped before it finished."
         assert child is not None
         try:
-            answer = (_last_answer(child) or "") if turn is None else _report(await turn.play())
+            answer = _report(await turn.play()) if turn else child.history.messages[-1].text
             status, text = "finished", answer
             return text
         except Exception as error:
@@ -166,7 +166,7 @@ class Delegation:
     def _end(self, task: Task, status: str, text: str) -> None:
         child, started = task.child, task.started
         assert child is not None
-        task.history, task.child, task.turn = child.history.view(), None, None
+        task.legacy, task.child, task.turn = _legacy(child), None, None
         task.dormant = False
         if self.actor.closing is not None or task.status != "running":
             return  # left as running for a restore to resume, or ended before a crash
@@ -178,11 +178,12 @@ class Delegation:
 
     async def recall(self, task: Task) -> None:
         """Fetch from the store the history of a task that ended before a restore."""
-        if task.history is None:
-            history = History()
-            for record in await self.actor.commons.store.read(task.started.runtime_id):
-                history.apply(record)
-            task.history = history.view()
+        from ..store.replay import Replay
+
+        if task.legacy is None:
+            commons = self.actor.commons
+            stored = await commons.store.read(task.started.runtime_id)
+            task.legacy = _legacy(Replay(commons, None, stored).actor)
 
     async def wait(self, task: Task, call: Call) -> None:
         if task.child is not None and (turn := task.turn) is not None:
@@ -203,6 +204,11 @@ class Delegation:
         """The tasks that are still running, or whose call has not been told of their end."""
         return [t for t in self.tasks.values() if t.status == "running" or self._has_open_call(t)]
 
+    def cancel(self) -> None:
+        for task in list(self.tasks.values()):
+            if task.child is not None:
+                task.child.cancel()
+
     def wake(self) -> None:
         """Resume restored background tasks, and end those that no open call will come back to."""
         for task in list(self.tasks.values()):
@@ -219,10 +225,9 @@ def delegation_of(actor: Actor) -> Delegation:
     return actor.delegation
 
 
-def _last_answer(child: Actor) -> str | None:
-    last = child.history.messages[-1]
-    done = last.role == "assistant" and not last.calls and last.stop not in ("pause", "interrupted")
-    return last.text if done else None
+def _legacy(child: Actor) -> dict[str, Any]:
+    """A follow-up has the child's history, and only what is left of its limits."""
+    return {"history": (*child.history.view(), *child.history.inbox), "limits": remaining(child)}
 
 
 def _report(reply: Reply[Any]) -> str:

@@ -1,7 +1,7 @@
 """What a tool is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
 from typing import Any, TypedDict, Unpack, overload
@@ -21,7 +21,7 @@ class ToolOptions(TypedDict, total=False):
     name: str
     description: str
     schema: Mapping[str, Any]
-    approval: bool | Callable[[Mapping[str, Any]], bool]
+    approval: bool | Callable[[Mapping[str, Any]], bool | Awaitable[bool]]
     timeout: float | None
     idempotent: bool
     max_result: int
@@ -49,11 +49,11 @@ class Tool:
         self.signature = signature_of(fn, options.get("schema"))
         description = options.get("description", self.signature.description)
         self.spec = ToolSpec(self.name, description, self.signature.schema)
-        for limit in (options.get("timeout"), options.get("max_result")):
-            if limit is not None and not (isinstance(limit, int | float) and limit > 0):
-                raise StateError(
-                    "tools.invalid", "Give timeout and max_result as positive numbers."
-                )
+        timeout, longest = options.get("timeout"), options.get("max_result", MAX_RESULT)
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise StateError("tools.invalid", "Give timeout as a positive number of seconds.")
+        if type(longest) is not int or longest < 1:
+            raise StateError("tools.invalid", "Give max_result as a positive whole number.")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*args, **kwargs)

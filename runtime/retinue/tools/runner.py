@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,24 +11,28 @@ import anyio.lowlevel
 from msgspec.structs import replace
 
 from retinue_providers.jsontext import encode
-from retinue_providers.link import secrets_of
 from retinue_providers.messages import Outcome, ToolCall, ToolResult
-from retinue_providers.secrecy import hide, unmistakable
+from retinue_providers.secrecy import credentials_of, hide
 
-from ..callables import call_unblocking
+from ..callables import call_unblocking, settled
 from ..errors import StoreError
 from ..events import ApprovalRequested, Event, ToolCalled, ToolReturned
 from ..history import Step
 from ..store.records import ApprovalAsked, CallFinished, CallStarted
-from ..turn_queue import CALL, Call
+from ..turn_queue import calling
 from ..typed_json import to_builtins
 from .approval import ApprovalRequest, Deny, decide
+from .cancelling import call_cancelling_once
 from .definition import MAX_RESULT, Tool
 from .results import clip, describe, render
 from .signature import ToolContext
 
 if TYPE_CHECKING:
     from ..turn import Turn
+
+
+# A sync tool may wait for an agent. That agent's tools share its slot, or they could starve.
+_UNDER_A_THREAD = ContextVar("retinue_under_a_thread", default=False)
 
 
 def call_event(turn: "Turn", part: ToolCall | ToolResult) -> Event:
@@ -66,9 +71,9 @@ class _Run:
         self._tool = turn.tools.get(self.call.name)
 
     async def run(self) -> None:
-        CALL.set(frame := Call(self._turn, self.call.id))
         try:
-            result = await self._attempt()
+            with calling(self._turn, self.call.id):
+                result = await self._attempt()
         except _NotSaved as error:
             self.store_error = error.cause
             result = ToolResult.unfinished(self.call, started=False)
@@ -78,16 +83,15 @@ class _Run:
             if cancelled or isinstance(error, KeyboardInterrupt | GeneratorExit):
                 raise
             result = self._result(describe(error), "error")
-        finally:
-            frame.running = False
         self.finish(result)
 
     def finish(self, result: ToolResult) -> None:
         turn, actor = self._turn, self._turn.actor
-        secrets = [secret for route in turn.errand.routes() for secret in secrets_of(route)]
-        secrets += turn.errand.draft.link.secrets if turn.errand.draft else ()
+        routes = [route for m in actor.lineage() for route in (m.state, *m.state.fallbacks)]
+        secrets = [secret for route in routes for secret in credentials_of(route)]
+        secrets += turn.errand.draft.link.credentials if turn.errand.draft else ()
         limit = self._tool.options.get("max_result", MAX_RESULT) if self._tool else MAX_RESULT
-        if (text := clip(hide(result.text, unmistakable(secrets)), limit)) is not result.text:
+        if (text := clip(hide(result.text, secrets), limit)) is not result.text:
             result = replace(result, text=text)
         actor.record(CallFinished(self.index, result))
         actor.emit(call_event(turn, result))
@@ -109,7 +113,7 @@ class _Run:
         edited = self._step.started.get(self.index)
         try:
             arguments = tool.signature.validate(call.arguments if edited is None else edited)
-            if not rerun and _needs_approval(tool, arguments):
+            if not rerun and await _needs_approval(tool, arguments):
                 if isinstance(verdict := await self._approval(), Deny):
                     return self._result(f"The call was denied: {verdict.reason}", "denied")
                 if (edited := verdict) is not None:
@@ -141,12 +145,16 @@ class _Run:
         if tool.signature.context is not None:
             context = ToolContext(actor.agent, actor.behaviour.deps, self.call.id)
             arguments[tool.signature.context] = context
-        async with nullcontext() if tool.is_async else actor.commons.tool_slots:
+        run = partial(call_unblocking, partial(tool.fn, **arguments), actor.commons.threads)
+        needs_slot = not (tool.is_async or _UNDER_A_THREAD.get())
+        async with actor.commons.tool_slots if needs_slot else nullcontext():
+            if needs_slot:
+                _UNDER_A_THREAD.set(True)
             await anyio.lowlevel.checkpoint_if_cancelled()
             # Save first: after a crash, a call that may have run must never look unstarted.
             await self._save(CallStarted(self.index, edited))
             with nullcontext() if timeout is None else anyio.move_on_after(timeout):
-                value = await call_unblocking(partial(tool.fn, **arguments), actor.commons.threads)
+                value = await (call_cancelling_once(run) if tool.is_async else run())
                 text, media = render(value)
                 return ToolResult(self.call.id, self.call.name, text, "ok", media)
         return self._result(
@@ -168,6 +176,6 @@ class _NotSaved(Exception):
         self.cause = cause
 
 
-def _needs_approval(tool: Tool, arguments: Mapping[str, Any]) -> bool:
+async def _needs_approval(tool: Tool, arguments: Mapping[str, Any]) -> bool:
     approval = tool.options.get("approval", False)
-    return bool(approval(arguments) if callable(approval) else approval)
+    return bool(await settled(approval(arguments)) if callable(approval) else approval)

@@ -16,6 +16,7 @@ from retinue_providers.schemas import tool_schema
 
 from ..errors import StateError
 from ..typed_json import convert, schema_of
+from .annotations import translated
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -41,10 +42,13 @@ class Signature(msgspec.Struct, frozen=True):
     schema: Mapping[str, Any]
     arguments: Any  # a struct type, or None to pass the arguments on unchecked
     context: str | None  # the parameter that takes the ToolContext
+    fixed: frozenset[str] = frozenset()  # bound by functools.partial
 
     def validate(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The function's keyword arguments. Raises ValueError."""
         if self.arguments is None:
+            if taken := self.fixed & arguments.keys():
+                raise ValueError(f"unknown field `{min(taken)}`")
             return dict(convert(arguments, dict))
         return msgspec.structs.asdict(convert(arguments, self.arguments))
 
@@ -87,9 +91,9 @@ def _inspect(fn: Callable[..., Any], schema: Mapping[str, Any] | None) -> Signat
     context = next((name for name, hint in hints.items() if _is_context(hint)), None)
     description, notes = _read_docstring(inspect.getdoc(inner) or "")
     if schema is not None:
-        return Signature(description, freeze(tool_schema(schema)), None, context)
-    parameters = [parameter for parameter in parameters if parameter.name != context]
-    fields = [(p.name, hints[p.name], _default(p)) for p in parameters]
+        return Signature(description, freeze(tool_schema(schema)), None, context, frozenset(fixed))
+    parameters = [translated(p, hints[p.name]) for p in parameters if p.name != context]
+    fields = [(p.name, p.annotation, _default(p)) for p in parameters]
     arguments = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
     described = tool_schema(schema_of(arguments))
     described.pop("title", None)

@@ -1,0 +1,37 @@
+import anyio
+import pytest
+
+from retinue import Approve, StoreError, Subagent, tool
+from retinue.events import ApprovalRequested
+from retinue.testing import Call, Script
+
+
+async def test_leaving_the_team_suspends_a_subagent_that_waits_for_approval(tmp_path):
+    refunds = []
+
+    @tool(approval=True)
+    def refund():
+        refunds.append(1)
+
+    clerks, store = [Subagent("clerk", "Refunds.", tools=[refund])], tmp_path / "agents.db"
+    script = Script(
+        Call("task", {"subagent": "clerk", "prompt": "Refund."}), Call("refund"), then="done"
+    )
+    async with anyio.create_task_group() as group, script.team(store=store) as team:
+        asked = anyio.Event()
+        team.subscribe(lambda event: asked.set(), ApprovalRequested)
+        lead = team.spawn(
+            "mock",
+            runtime_id="lead",
+            subagents=clerks,
+            approver=lambda request: anyio.sleep_forever(),
+        )
+        group.start_soon(lead.ask, "Go.")
+        await asked.wait()
+    async with script.team(store=store) as team:
+        with pytest.raises(StoreError, match="approver="):
+            await team.restore("lead", subagents=clerks)
+        lead = await team.restore("lead", subagents=clerks, approver=lambda request: Approve())
+        assert lead.unfinished
+        await lead.proceed()
+        assert (refunds, lead.history[-2].text, lead.unfinished) == ([1], "done", False)
