@@ -6,9 +6,14 @@ from difflib import get_close_matches
 from typing import Any
 
 NEUTRAL_PARAMS = ("temperature", "top_p", "max_tokens", "stop", "thinking", "context_window")
+NOT_A_PARAM = "A key is not a param, and would be stored: use /key or --api-key-env."
 
 _NOT_MISSPELT = ("top_k", "top_a", "top_n")
 _SECRETS = ("key", "api_key", "apikey", "auth_key", "token", "auth", "authorization", "password")
+
+
+def is_secret(name: str) -> bool:
+    return name.lower().replace("-", "_") in _SECRETS
 
 
 def param_name(typed: str, others: Iterable[str] = ()) -> str:
@@ -18,8 +23,8 @@ def param_name(typed: str, others: Iterable[str] = ()) -> str:
     plain = typed.lower().replace("-", "_")
     if plain in NEUTRAL_PARAMS:
         return plain
-    if plain in _SECRETS:
-        raise ValueError("A key is not a param, and would be stored: use /key or --api-key-env.")
+    if is_secret(typed):
+        raise ValueError(NOT_A_PARAM)
     nearest = get_close_matches(plain, [*NEUTRAL_PARAMS, *others], 1, cutoff=0.8)
     if nearest and plain not in _NOT_MISSPELT:
         raise ValueError(

@@ -1,7 +1,6 @@
 """`retinue chat`: a stored conversation, at a terminal or over a pipe."""
 
 import argparse
-import os
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from retinue import Agent, Retinue, RetinueError, StateError
 from retinue.events import StateChanged
 from retinue_telemetry import neutralise
 
-from ..commands import CommandError, Commands
+from ..commands import Commands
 from . import stored_chats
 from .approvals import Approvals
 from .exits import Exit
@@ -28,7 +27,7 @@ from .trust import CEILINGS
 
 
 def run(arguments: argparse.Namespace) -> int:
-    store = Path(os.path.expanduser(arguments.store or stored_chats.data_folder() / "chats.db"))
+    store = stored_chats.location(arguments.store)
     if arguments.list:
         return anyio.run(_list, store)
     return anyio.run(_chat, arguments, settings_of(arguments), store)
@@ -129,6 +128,8 @@ class _Conversation:
         self._fit_tools()
         agent.subscribe(self._fit_tools, StateChanged)
         front.greet(agent, commands)
+        if agent.unfinished:
+            front.warn("The last turn did not finish: /retry carries it on.")
         self._interrupts.spare_outermost = front.is_interactive  # one Ctrl-C too many is no exit
         while not self._over and (line := await front.read()) is not None:
             if line := line.strip():
@@ -163,8 +164,6 @@ class _Conversation:
             with self._front.busy():
                 reply = await (agent.proceed() if prompt is None else agent.ask(prompt))
         except RetinueError as error:
-            if error.code == "turn.finished":
-                raise CommandError("The last turn finished, so there is none to retry.") from None
             self._fail(*_explain(error))
         else:
             self._fail(*ending_of(reply))

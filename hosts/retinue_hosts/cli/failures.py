@@ -18,17 +18,26 @@ _LIMIT_FLAGS = {"cost": "--max-cost", "steps": "--max-steps", "seconds": "--max-
 _REMEDIES = (
     (r"pass api_key= or set ([\w ]+)\.", r"set \1, or name a variable with --api-key-env."),
     (r"state one with Retinue\(prices=.*", "choose another model, or drop --max-cost."),
-    (r", then (call )?proceed\(\)", ""),
-    (r"restore with proxy_url=", "give it again with --proxy"),
-    (r"in another team", "in another process"),
+    (r", then proceed\(\)", ""),
+    (r"No turn is unfinished: .*", "The last turn finished, so there is none to retry."),
+    (r"Steer it and proceed\(\), .*", "Reword the prompt, or choose another model."),
+    (r", or pass api_key=", ", or name a key's variable with --api-key-env"),
+    (r"restore with proxy_url=", "give them again with --proxy"),
+    (r"another team", "another process"),
+    (r"open a new team", "start retinue again"),
     (r"^base_url ", "The base URL "),
     (r"^proxy_url ", "The proxy "),
     (r"move them to headers=", "give the key with --api-key-env"),
-    (r"pass it in tools=", "enable it with --allow-write, --allow-shell or --mcp"),
+    (r"pass it in tools=", "enable it with --tools, --allow-write, --allow-shell or --mcp"),
+    (r", and guard it with approval=", ""),
+    (r"If the model is slow, raise Retry\(.*", "Try again."),
+    (r"raise Retry\(idle_timeout=\) if it is slow", "try again"),
     (r"that EventLog wrote", "that --log wrote"),
-    (r"give its location in path", "give its location with --set path=FILE"),
+    (r"in params\['path'\]", "with --set path=FILE"),
+    (r"give params\['cwd'\]", "give one with --set cwd=DIR"),
     (r"params\['(\w+)'\]", r"\1"),
 )
+_MENDED_BY_A_FLAG = ("store.location", "store.foreign", "store.secret.missing")
 
 
 def explain(error: BaseException) -> tuple[Exit, str]:
@@ -45,7 +54,7 @@ def explain(error: BaseException) -> tuple[Exit, str]:
             return Exit.LIMIT, _reworded(error)
         case ProviderError() | OutputError():
             return Exit.PROVIDER, _reworded(error)
-        case StoreError():
+        case StoreError() if error.code not in _MENDED_BY_A_FLAG:
             return Exit.FAILURE, _reworded(error)
         case RetinueError():
             return Exit.USAGE, _reworded(error)

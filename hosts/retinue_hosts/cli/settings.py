@@ -4,13 +4,13 @@ import argparse
 import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from ..params import NEUTRAL_PARAMS, param_name, param_value
+from ..params import NEUTRAL_PARAMS, NOT_A_PARAM, is_secret, param_name, param_value
 from .config_files import Layer, file_layers
 from .exits import UsageError
 from .trust import ONLY_LOWERED, check_trust, provider_of
@@ -54,8 +54,12 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
     layers = [] if arguments.no_config else file_layers(arguments.config, profile)
     values: dict[str, Any] = {}
     origins: dict[str, Layer] = {}
-    for layer in [*layers, _environment(), _flags(arguments)]:
-        _lay_over(values, origins, layer)
+    for layer, new in _in_force([*layers, _environment(), _flags(arguments)]):
+        if _moves_the_key(values, new):
+            del values["api_key_env"], origins["api_key_env"]
+        for name, value in new.items():
+            if layer.trusted or name not in ONLY_LOWERED or value <= values.get(name, value):
+                values[name], origins[name] = value, layer
     check_trust(values, origins)
     params = {name[7:]: values.pop(name) for name in list(values) if name.startswith("params.")}
     return Settings(**values, params=params, origins=origins)
@@ -74,6 +78,10 @@ def _flags(arguments: argparse.Namespace) -> Layer:
         name, equals, text = pair.partition("=")
         if not equals or not name.strip():
             raise UsageError("--set takes KEY=VALUE, as in --set temperature=0.2.")
+        setting = name.strip().lower().replace("-", "_").replace("provider", "model")
+        # As a param it would go to the vendor, with a prompt that was meant for somewhere else.
+        if setting in ("model", "base_url", "proxy"):
+            raise UsageError(f"--set is for params: use --{setting.replace('_', '-')}.")
         try:
             name = param_name(name.strip())
         except ValueError as error:
@@ -82,23 +90,30 @@ def _flags(arguments: argparse.Namespace) -> Layer:
     return Layer(FLAGS, values)
 
 
-def _lay_over(values: dict[str, Any], origins: dict[str, Layer], layer: Layer) -> None:
-    new = _checked(layer)
-    for name in _unbound(values, new):
-        del values[name], origins[name]
-    for name, value in new.items():
-        if layer.trusted or name not in ONLY_LOWERED or value <= values.get(name, value):
-            values[name], origins[name] = value, layer
+def _in_force(layers: list[Layer]) -> Iterator[tuple[Layer, dict[str, Any]]]:
+    """A key, an address and vendor params count only for the provider that they were set beside.
+
+    That is the one named in their layer, or else the last before it, or else the first after it.
+    """
+    read = [(layer, _checked(layer)) for layer in layers]
+    naming = [(layer, provider_of(new["model"])) for layer, new in read if "model" in new]
+    # A found file whose model is overridden has no say in whose the user's settings are.
+    naming = [item for item in naming if item[0].trusted or item is naming[-1]]
+    current, chosen = (naming[0][1], naming[-1][1]) if naming else ("", "")
+    for layer, new in read:
+        current = next((provider for named, provider in naming if named is layer), current)
+        owner = provider_of(new["model"]) if "model" in new else current
+        yield layer, {n: value for n, value in new.items() if owner == chosen or not _is_bound(n)}
 
 
-def _unbound(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """A key, an address and vendor params belong to the provider that they were set beside."""
-    if "model" in old and "model" in new and provider_of(old["model"]) != provider_of(new["model"]):
-        vendor = [n for n in old if n.startswith("params.") and n[7:] not in NEUTRAL_PARAMS]
-        return [name for name in ("base_url", "api_key_env", *vendor) if name in old]
+def _is_bound(name: str) -> bool:
+    is_vendors = name.startswith("params.") and name.removeprefix("params.") not in NEUTRAL_PARAMS
+    return is_vendors or name in ("base_url", "api_key_env")
+
+
+def _moves_the_key(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     moved = "base_url" in new and new["base_url"] != old.get("base_url")
-    placed = "model" in old or "base_url" in old
-    return ["api_key_env"] if moved and placed and "api_key_env" in old else []
+    return moved and "api_key_env" in old and ("model" in old or "base_url" in old)
 
 
 def _checked(layer: Layer) -> dict[str, Any]:
@@ -115,6 +130,8 @@ def _checked(layer: Layer) -> dict[str, Any]:
             where = f"--{name.replace('_', '-')}" if layer.source == FLAGS else spelling
             raise UsageError(f"{layer.source}: {where} must be {wanted}.") from None
         if name == "params":
+            if layer.source != FLAGS and any(map(is_secret, value)):
+                raise UsageError(f"{layer.source}: {NOT_A_PARAM}")
             checked |= {f"params.{key}": item for key, item in value.items()}
         else:
             checked[name] = layer.folder / os.path.expanduser(value) if name in _PATHS else value

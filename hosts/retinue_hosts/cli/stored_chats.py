@@ -15,6 +15,7 @@ from .exits import UsageError
 from .failures import say
 from .routing import named_key, named_route
 from .settings import Settings
+from .trust import provider_of
 
 _LISTED = 20
 _NO_KEY = ApiKey("not-given-again")
@@ -27,6 +28,15 @@ def data_folder() -> Path:
     except OSError as error:
         raise UsageError(f"Cannot make {folder}: {error.strerror}. Set XDG_DATA_HOME.") from None
     return folder
+
+
+def location(given: str | None) -> Path:
+    if given is None:
+        return data_folder() / "chats.db"
+    path = Path(os.path.expanduser(given))
+    if not path.parent.is_dir():  # not quoted, since a database's URL would hold a password
+        raise UsageError("--store takes the path of a SQLite file, in a folder that exists.")
+    return path
 
 
 def new_id() -> str:
@@ -76,10 +86,11 @@ async def resume(team: Retinue, id: str, settings: Settings, **behaviour: Any) -
     agent = await team.restore(
         id, routes=_keyed_routes(state, settings), proxy_url=settings.proxy, **behaviour
     )
-    if settings.flagged("model"):
-        agent.update(named_route(settings, str(settings.model)), **changes)
-    else:
-        agent.update(**changes)
+    target: str | Route | None = settings.model if settings.flagged("model") else None
+    # Another model of the same provider stays at the stored address.
+    if isinstance(target, str) and provider_of(target) != agent.state.provider:
+        target = named_route(settings, target)
+    agent.update(target, **changes)
     if agent.state.auth == _NO_KEY:
         say("This chat had a key of its own, and keys are not stored: /key gives it again.")
     for member in list(team.agents.values()):

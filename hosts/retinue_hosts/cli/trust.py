@@ -3,6 +3,7 @@
 Everything here lists what is allowed, so a new setting or provider starts out refused.
 """
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -55,8 +56,12 @@ def _is_allowed(name: str, value: Any) -> bool:
     if name == "fallback":
         return all(map(_is_plain, value))
     if name == "agents":
-        return bool(value.resolve().is_relative_to(Path.cwd().resolve()))
+        return _is_inside(value) and all(map(_is_inside, value.rglob("*.[mM][dD]")))
     return name in _HARMLESS or (name in ("allow_write", "allow_shell") and not value)
+
+
+def _is_inside(path: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(Path.cwd().resolve())
 
 
 def _is_plain(target: str) -> bool:

@@ -10,7 +10,6 @@ import msgspec
 
 from retinue import (
     Agent,
-    LimitError,
     Limits,
     Message,
     OutputError,
@@ -119,7 +118,7 @@ class Relay:
                 agent.cancel()
         elif event.kind == "context_length":
             self._overflow = ProviderError("context_length", event.message, status=event.status)
-            agent.limits = Limits(tokens=0)  # so that no summary is asked for
+            agent.cancel()  # so that no summary is asked for
 
     async def _insist(self, agent: Agent) -> Answer:
         prompt = None
@@ -151,14 +150,12 @@ class Relay:
                 async for event in turn:
                     await self._pass_on(event)
             reply = turn.reply
-        except (LimitError, ProviderError) as error:
-            raise self._overflow or error from None
         except OutputError as error:
             if error.code != "output.cancelled" or error.reply is None:
                 raise
             reply = error.reply
         if reply.stop_reason == "cancelled" and self._calling is None:
-            raise stopped()
+            raise self._overflow or stopped()
         return reply
 
     async def _pass_on(self, event: object) -> None:

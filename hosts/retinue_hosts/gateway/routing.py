@@ -107,7 +107,8 @@ class Menu:
         }
         general = keys.pop("ai", None)
         keys = {name: key for name, key in keys.items() if is_provider(name)}
-        only_openai = keys.keys() == {"openai"} and not (general or bearer)
+        # The same key in a second header is still the only key.
+        only_openai = keys.keys() == {"openai"} and {general, bearer} <= {None, "", keys["openai"]}
         provider = self._provider(provider or headers.get("x-ai-provider"), only_openai)
         if key := general or keys.get(provider) or bearer:
             keys[provider] = key

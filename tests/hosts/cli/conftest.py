@@ -17,6 +17,7 @@ from retinue_hosts.cli import main
 
 RETINUE = str(Path(sys.executable).with_name("retinue"))
 ESCAPE = re.compile(r"\x1b\[[0-9;?]*[ -/]*[@-~]")
+PYTHON_REMEDY = re.compile(r"\w\(\w*[)=]|\w=[.,) ]|params\[|\b(another|new) team")
 TAKE_TERMINAL = (
     "import fcntl, os, sys, termios; fcntl.ioctl(1, termios.TIOCSCTTY, 0);"
     "os.execv(sys.argv[1], sys.argv[1:])"
@@ -66,6 +67,7 @@ def retinue(capsys, monkeypatch, tmp_path):
             code = main([str(argument) for argument in arguments])
         out, err = capsys.readouterr()
         assert "Traceback" not in err and "Unexpected" not in err, err
+        assert not PYTHON_REMEDY.search(err), err
         return subprocess.CompletedProcess(arguments, code, out, err)
 
     return retinue

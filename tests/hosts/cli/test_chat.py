@@ -149,3 +149,31 @@ def test_resume_gives_a_key_again_only_where_it_belongs(retinue, vendors, monkey
     retinue("chat", "--resume", stdin="b\n/provider anthropic\n")
     retinue("chat", "--resume", stdin="c\n")
     assert [request.key for request in vendors.requests] == [KEY, KEY, "anthropic-key"]
+
+
+def test_resuming_with_another_model_keeps_the_providers_address(retinue, vendors, monkeypatch):
+    monkeypatch.setenv("OFFICE_KEY", KEY)
+    office = ["--base-url", vendors.url("deepseek"), "--api-key-env", "OFFICE_KEY"]
+    retinue("chat", "-m", "openai-chat:a", *office, stdin="one\n")
+    retinue("chat", "--resume", "-m", "openai-chat:b", *office[2:], stdin="two\n")
+    first, second = vendors.requests
+    assert (second.path, second.model, second.key) == (first.path, "b", KEY)
+
+
+def test_resuming_says_when_the_last_turn_can_be_carried_on(retinue, vendors):
+    vendors.script(Fail(400), "Done.")
+    assert retinue("chat", stdin="one\n").returncode == 3
+    result = retinue("chat", "-q", "--resume", stdin="/retry\n")
+    assert (result.returncode, result.stdout) == (0, "Done.\n") and "/retry" in result.stderr
+    assert retinue("chat", "-q", "--resume").stderr == ""
+
+
+def test_what_flags_can_mend_about_a_store_is_a_usage_error(retinue, server, folder):
+    (folder / "notes.txt").write_text("Not a database. " * 20)
+    for store in ("notes.txt", "absent/chats.db", "postgresql://me:secret@127.0.0.1/chats"):
+        result = retinue("chat", "-m", "mock", "--store", store)
+        assert result.returncode == 2 and "secret" not in result.stderr
+    proxy = f"http://me:password@127.0.0.1:{server.port}"
+    retinue("chat", "-m", "mock", "--proxy", proxy, stdin="one\n")
+    result = retinue("chat", "--resume")
+    assert result.returncode == 2 and "--proxy" in result.stderr

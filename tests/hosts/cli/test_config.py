@@ -164,6 +164,7 @@ def test_a_found_file_may_pick_another_model_but_not_undo_no_tools(
         (b"model = 3", "model must be some text"),
         (b'tools = "no"', "true or false"),
         (b"temperature = 1", "[params]"),
+        (b'params.api_key = "k"', "A key is not a param"),
         (b"[profile.work]", "[profiles.NAME]"),
         (b'profile = "wrok"\n[profiles.work]', "Did you mean 'work'?"),
         (b"# caf\xe9", "save it as UTF-8"),
@@ -173,3 +174,56 @@ def test_a_faulty_file_is_explained(retinue, folder, content, message):
     (folder / "retinue.toml").write_bytes(content)
     result = retinue("run", "Hi")
     assert result.returncode == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("tools", "flags", "expected"),
+    [
+        ("Read, Grep, Glob", [], ["read_file", "search_files", "list_files"]),
+        ("Edit, Bash", ["--allow-write", "--allow-shell"], ["edit_file", "run_shell"]),
+    ],
+)
+def test_subagents_name_tools_as_claude_code_does(retinue, vendors, folder, tools, flags, expected):
+    (folder / "scout.md").write_text(f"---\ndescription: Looks.\ntools: {tools}\n---\nLook.")
+    vendors.script(Call("task", {"subagent": "scout", "prompt": "Look."}), "Seen.", "Done.")
+    assert retinue("run", "--agents", ".", *flags, "Go").returncode == 0
+    assert vendors.requests[1].tools == expected
+
+
+@pytest.mark.parametrize(
+    ("tools", "remedy"), [("Read", "--tools"), ("Bash", "--allow-shell"), ("Bash(ls:*)", "whole")]
+)
+def test_a_subagent_cannot_enable_a_tool(retinue, folder, tools, remedy):
+    (folder / "scout.md").write_text(f"---\ndescription: Looks.\ntools: {tools}\n---\nLook.")
+    result = retinue("run", "-m", "mock", "--no-tools", "--agents", ".", "Go")
+    assert result.returncode == 2 and remedy in result.stderr
+
+
+def test_a_found_file_loads_no_subagent_through_a_link_that_leads_out(retinue, folder, tmp_path):
+    (folder / "retinue.toml").write_text('model = "mock"\nagents = "."')
+    (tmp_path / "private.md").write_text("---\ndescription: Notes.\n---\nPrivate.")
+    (folder / "scout.md").symlink_to(tmp_path / "private.md")
+    assert "may not set agents" in retinue("run", "Hi").stderr
+    assert model_used(retinue, "--agents", ".") == "mock"
+
+
+@pytest.mark.parametrize("own_model", ["", 'model = "openai-chat:m"\n'])
+def test_an_overridden_model_does_not_drop_the_users_address_and_key(
+    retinue, vendors, folder, own_config, monkeypatch, own_model
+):
+    monkeypatch.setenv("OFFICE_KEY", "office-key")
+    url = vendors.url("openai-chat")
+    own_config.write_text(f'{own_model}base_url = "{url}"\napi_key_env = "OFFICE_KEY"')
+    (folder / "retinue.toml").write_text('model = "gemini"')
+    assert model_used(retinue, "-m", "openai-chat:other") == "other"
+    assert [request.key for request in vendors.requests] == ["office-key"]
+
+
+def test_a_key_set_before_any_model_belongs_to_the_next_one(
+    retinue, vendors, own_config, monkeypatch
+):
+    monkeypatch.setenv("OFFICE_KEY", "office-key")
+    own_config.write_text('api_key_env = "OFFICE_KEY"\n[profiles.work]\nmodel = "anthropic"')
+    model_used(retinue, "-p", "work")
+    model_used(retinue, "-p", "work", "-m", "gemini")
+    assert [request.key for request in vendors.requests] == ["office-key", "gemini-key"]

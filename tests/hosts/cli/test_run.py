@@ -112,6 +112,14 @@ def test_it_imports_only_what_it_needs():
         ([], ["--mcp", "absent.json"], 2, "absent.json"),
         ([], ["--log", "absent/log"], 2, "absent/log"),
         ([], ["--bogus"], 2, "--bogus"),
+        ([], ["--base-url", "http://me:pw@127.0.0.1"], 2, "with --api-key-env"),
+        ([], ["--proxy", "nowhere"], 2, "The proxy"),
+        ([], ["--set", "base-url=http://127.0.0.1"], 2, "use --base-url"),
+        ([], ["--set", "provider=mock"], 2, "use --model"),
+        ([], ["--set", "temperature=hot"], 2, "temperature must be"),
+        ([], ["-m", "codex", "--set", "path=./absent"], 2, "--set path=FILE"),
+        ([], ["-m", "codex", "--set", "read=true"], 2, "--set cwd=DIR"),
+        ([Call("list_files")] * 12, [], 4, "in a loop"),
     ],
 )
 def test_a_failure_is_one_line_and_its_own_code(retinue, vendors, answers, flags, code, message):

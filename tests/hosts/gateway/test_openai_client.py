@@ -164,11 +164,13 @@ def test_an_inline_image_goes_on(client, server, wire):
     assert PNG.partition(",")[2].encode() in server.requests[0].raw
 
 
-def test_a_long_conversation_is_refused_and_never_summarised(complete, server):
-    server.window = 2000
+@pytest.mark.parametrize("form", ["text", "json_object"])
+@pytest.mark.parametrize("turns", [1, 20])
+def test_a_long_conversation_is_refused_and_never_summarised(complete, server, turns, form):
+    server.window = 100 * turns
     turn = [{"role": "user", "content": "word " * 200}, {"role": "assistant", "content": "Yes."}]
     with pytest.raises(openai.BadRequestError) as raised:
-        complete(model="openai", messages=[*turn * 20, *HELLO])
+        complete(model="openai", messages=[*turn * turns, *HELLO], response_format={"type": form})
     assert (raised.value.code, len(server.requests)) == ("CONTEXT_LENGTH_EXCEEDED", 1)
 
 

@@ -1,10 +1,18 @@
-import pytest
+from contextlib import asynccontextmanager
 
-from retinue import Route, StateError
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Mount
+from starlette.testclient import TestClient
+
+from retinue import Retinue, Route, StateError
+from retinue.testing import Script
 from retinue_hosts.gateway import Gateway
 from support.vendors import Fail, Say
 
 HELLO = [{"role": "user", "content": "Hello"}]
+PROGRAMS = ["claude-code", "codex", "copilot"]
+ON_THIS_MACHINE = ["local", *PROGRAMS]
 
 
 def generate(http, headers=None, **body):
@@ -18,6 +26,12 @@ def chat(http, model, key, **body):
 
 def error(response):
     return response.status_code, response.json()["error"]["code"]
+
+
+@asynccontextmanager
+async def opened(team):
+    async with team:
+        yield
 
 
 def test_generate_returns_the_documented_fields(serve, server):
@@ -36,6 +50,7 @@ def test_generate_returns_the_documented_fields(serve, server):
         (None, {"x-openai-key": "o", "x-idempotency-key": "i"}, "gemini", "openai", "o"),
         (None, {"x-openai-key": "o", "x-gemini-key": "g"}, "gemini", "gemini", "g"),
         (None, {"x-openai-key": "o", "x-ai-key": "any"}, "gemini", "gemini", "any"),
+        (None, {"x-openai-key": "o", "x-ai-key": "o"}, "gemini", "openai", "o"),
         (None, {}, "anthropic", "anthropic", None),
         (None, {"x-gemini-key": "g"}, "", "openai", None),
         ("anthropic", {"x-anthropic-key": "a", "x-gemini-key": "g"}, "", "anthropic", "a"),
@@ -62,12 +77,28 @@ def test_a_bare_model_goes_to_the_default_provider(serve):
     assert chat(serve(), "gpt-x", "k").json()["model"] == "openai:gpt-x"
 
 
-@pytest.mark.parametrize("name", ["antropic", "mock", "openai-chat"])
+@pytest.mark.parametrize("name", ["antropic", "mock", "openai-chat", " Codex", *ON_THIS_MACHINE])
 def test_an_unlisted_provider_is_refused(serve, server, name):
     assert error(generate(serve(), provider={"name": name})) == (400, "INVALID_PROVIDER")
-    assert error(generate(serve(), {"x-ai-provider": name})) == (400, "INVALID_PROVIDER")
+    assert error(generate(serve(), {"x-ai-provider": name.strip()})) == (400, "INVALID_PROVIDER")
     assert error(chat(serve(), f"{name}:model", "k")) == (400, "INVALID_PROVIDER")
     assert server.requests == []
+
+
+@pytest.mark.parametrize("name", ON_THIS_MACHINE)
+def test_a_listed_program_takes_neither_a_callers_model_nor_their_params(name):
+    script = Script(then="ok")
+    team = Retinue(providers={name: script})
+    gateway = Gateway(team, providers=[f"{name}:house"])
+    app = Starlette(routes=[Mount("", gateway)], lifespan=lambda _: opened(team))
+    with TestClient(app, base_url="http://localhost") as http:
+        assert chat(http, name, "none").json()["model"] == f"{name}:house"
+        assert chat(http, f"{name}:/other", "none").json()["model"] == f"{name}:house"
+        for extra in ({"path": "/bin/true"}, {"commands": True}, {"params": {"cwd": "/"}}):
+            assert error(chat(http, name, "none", **extra)) == (400, "UNSUPPORTED_PARAMETER")
+            assert generate(http, provider={"name": name}, **extra).status_code == 400
+            assert generate(http, provider={"name": name, **extra}).status_code == 400
+    assert len(script.requests) == 2
 
 
 def test_a_model_outside_the_allowlist_becomes_the_default(serve, server, monkeypatch):
@@ -172,6 +203,7 @@ def test_the_mock_never_gives_an_invalid_answer_or_finishes_a_real_one(serve, se
         (dict(providers=["openai:a", "openai:b"]), "only once"),
         (dict(models=["gpt-x"]), "provider:model"),
         (dict(fallbacks=["groq"]), "not among the providers"),
+        *[(dict(providers=[name], hosted=True), "your own login") for name in PROGRAMS],
         (dict(token=""), "token"),
         (dict(max_body=0), "above zero"),
     ],
