@@ -56,10 +56,11 @@ class HttpProvider(Provider):
     ) -> T:
         headers = _HEADERS | self._wire.headers(link)
         headers.update((name.lower(), value) for name, value in link.route.headers.items())
-        self._pools.hold(link.route.proxy_url)
+        lease = await self._pools.lease(link)
         try:
-            pool = await self._pools.pool_for(link)
-            response = await pool.send(Outgoing(method, url, headers, body, link.idle_timeout))
+            response = await lease.pool.send(
+                Outgoing(method, url, headers, body, link.idle_timeout)
+            )
             try:
                 if not 200 <= response.status < 300:
                     raise await _failure(response, link)
@@ -67,7 +68,7 @@ class HttpProvider(Provider):
             finally:
                 await response.aclose()
         finally:
-            self._pools.release(link.route.proxy_url)
+            self._pools.give_back(lease)
 
     async def _sdk(self, link: Link) -> Any:
         async def fetch(method: str, url: str, body: bytes) -> bytes:

@@ -197,6 +197,7 @@ class Actor:
         del commons.agents[id]
         commons.registry.remove(id)  # which also ends this agent's subscription to its state
         commons.proxies.review(id)
+        commons.pools.shrink_to(len(commons.agents))
         self.journal.release()
         if (parent := self.parent) is not None:
             del parent.children[id]

@@ -1,5 +1,6 @@
 import asyncio
 from contextvars import ContextVar
+from functools import partial
 
 import anyio
 import pytest
@@ -282,3 +283,17 @@ async def test_agents_may_close_while_the_team_is_iterated(team):
     for agent in team.agents.values():
         await agent.close()
     assert team.agents == {}
+
+
+async def test_a_crowds_connections_close_with_it_and_spare_a_running_request(spawn, server):
+    server.respond = lambda seen: Say("ok", hang_after=0)
+    lead = spawn()
+    async with anyio.create_task_group() as group:
+        group.start_soon(partial(lead.map, ["Go."] * 80, concurrency=80))
+        await until(lambda: server.active == 80)
+        server.release()
+        async with lead.stream("Still here.") as turn:
+            await until(lambda: len(server.requests) == 81 and not lead.children)
+            server.release()
+            assert [text async for text in turn.text()] == ["ok"]
+    await until(lambda: server.connections <= 1, seconds=10)

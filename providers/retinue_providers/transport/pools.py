@@ -24,54 +24,93 @@ if TYPE_CHECKING:
 Launcher = Callable[[Callable[[], Coroutine[Any, Any, None]]], None]
 
 
+# Below this many connections, keeping them all is cheaper than making them again.
+_FEW_CONNECTIONS = 64
+
+
+class Lease:
+    """A pool, and how many requests are using it."""
+
+    def __init__(self, pool: Pool, proxy_url: str | None) -> None:
+        self.pool = pool
+        self.proxy_url = proxy_url
+        self.active = self.peak = 0
+
+
 class Pools:
-    """A proxy's pool lives while something holds that proxy. The direct one lives to the end."""
+    """A proxy's pool lives while something holds that proxy, or a request is using it."""
 
     def __init__(self, context: "ssl.SSLContext | None", launch: Launcher) -> None:
         self._context: Any = context
         self._launch = launch
         self._open_pool: Callable[[str | None, Any], Pool] | None = None
         self._loading = anyio.Lock()
-        self._pools: dict[str | None, Pool] = {}
+        self._current: dict[str | None, Lease] = {}
+        self._unowned: set[str | None] = {
+            None
+        }  # no agent names these: direct, or the environment's
         self._retired: list[Pool] = []
         self._holders: Counter[str] = Counter()
         self._lock = threading.Lock()
         self._closed = False
 
-    def hold(self, proxy_url: str | None) -> None:
-        if proxy_url is not None:
-            with self._lock:
-                self._holders[proxy_url] += 1
+    def hold(self, proxy_url: str) -> None:
+        with self._lock:
+            self._holders[proxy_url] += 1
 
-    def release(self, proxy_url: str | None) -> None:
+    def release(self, proxy_url: str) -> None:
         """Safe from any thread."""
-        if proxy_url is None:
-            return
         with self._lock:
             self._holders[proxy_url] -= 1
-            if self._holders[proxy_url] > 0:
-                return
-            del self._holders[proxy_url]
-            if (pool := self._pools.pop(proxy_url, None)) is None:
-                return
-            self._retired.append(pool)
-        self._launch(self._close_retired)
+            if not self._holders[proxy_url]:
+                del self._holders[proxy_url]
+                if proxy_url not in self._unowned:
+                    self._retire(proxy_url)
 
-    async def pool_for(self, link: Link) -> Pool:
-        """The pool for a link. The caller holds the link's own proxy while it uses the pool."""
+    def shrink_to(self, agents: int) -> None:
+        """Drop a pool that has grown far beyond what the remaining agents can use."""
+        with self._lock:
+            for proxy_url in self._unowned:
+                lease = self._current.get(proxy_url)
+                if lease is not None and lease.peak > max(_FEW_CONNECTIONS, 4 * agents):
+                    self._retire(proxy_url)
+
+    async def lease(self, link: Link) -> Lease:
+        """The pool for one request. Follow it with `give_back`."""
         if self._open_pool is None:
             await self._load()
             assert self._open_pool is not None
-        proxy_url = link.route.proxy_url or environment_proxy(link.base_url)
         if self._closed:
             raise StateError("team.closed", "The team has closed: make the call inside its block.")
-        if proxy_url is not link.route.proxy_url:
-            link.secrets += proxy_secrets(proxy_url)
-        if (pool := self._pools.get(proxy_url)) is None:
-            pool = self._pools[proxy_url] = self._open_pool(proxy_url, self._context)
-            if link.route.proxy_url is None:
-                self.hold(proxy_url)  # the environment's proxy belongs to no agent
-        return pool
+        proxy_url = link.route.proxy_url or environment_proxy(link.base_url)
+        with self._lock:
+            if proxy_url is not link.route.proxy_url:
+                link.secrets += proxy_secrets(proxy_url)
+                self._unowned.add(proxy_url)
+            if (lease := self._current.get(proxy_url)) is None:
+                lease = Lease(self._open_pool(proxy_url, self._context), proxy_url)
+                self._current[proxy_url] = lease
+            lease.active += 1
+            lease.peak = max(lease.peak, lease.active)
+        return lease
+
+    def give_back(self, lease: Lease) -> None:
+        url = lease.proxy_url
+        with self._lock:
+            lease.active -= 1
+            if self._current.get(url) is not lease:
+                self._close_if_unused(lease)
+            elif url not in self._unowned and url not in self._holders:
+                self._retire(url)
+
+    def _retire(self, proxy_url: str | None) -> None:
+        if (lease := self._current.pop(proxy_url, None)) is not None:
+            self._close_if_unused(lease)
+
+    def _close_if_unused(self, lease: Lease) -> None:
+        if not lease.active:
+            self._retired.append(lease.pool)
+            self._launch(self._close_retired)
 
     async def _load(self) -> None:
         on_asyncio = hasattr(anyio.lowlevel.current_token().native_token, "call_soon_threadsafe")
@@ -93,8 +132,8 @@ class Pools:
     async def aclose(self) -> None:
         self._closed = True
         with self._lock:
-            self._retired += self._pools.values()
-            self._pools.clear()
+            self._retired += [lease.pool for lease in self._current.values()]
+            self._current.clear()
         await self._close_retired()
 
 
