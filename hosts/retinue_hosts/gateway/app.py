@@ -11,13 +11,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.routing import Router
 from starlette.types import Receive, Scope, Send
 
-from retinue import Retinue, Route, StateError
+from retinue import Retinue, Route
 
 from . import chat_request, chat_response, defaults, generate
 from .door import Door, fields_of, read_body
 from .job import Answer, Job
 from .outlet import Outlet
-from .refusals import Refusal, stopped
+from .refusals import Refusal, misconfigured, stopped
 from .relay import Relay, Show, logger
 from .routing import Menu
 
@@ -61,10 +61,10 @@ class Gateway:
     ) -> None:
         if any(isinstance(given, str) for given in (providers, models, fallbacks, allowed_hosts)):
             message = "Give providers, models, fallbacks and allowed_hosts as lists."
-            raise StateError("gateway.invalid", message)
+            raise misconfigured(message)
         if not all(limit > 0 for limit in (max_body, max_concurrency, timeout)):
             message = "The body size, the concurrency and the timeout must be above zero."
-            raise StateError("gateway.invalid", message)
+            raise misconfigured(message)
         self._team = team
         self._menu = Menu(providers, models, fallbacks, hosted)
         self._door = Door(token, hosted, allowed_hosts)

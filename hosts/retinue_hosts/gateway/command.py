@@ -2,12 +2,10 @@
 
 import argparse
 import os
-import sys
 
 from . import defaults
 
 TOKEN_VARIABLE = "RETINUE_ACCESS_TOKEN"
-_USAGE_ERROR = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,47 +37,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Serve until SIGTERM or Ctrl-C. Returns 0, or 2 if the server cannot start as asked."""
-    from retinue import StateError
+    """Serve until SIGTERM or Ctrl-C. Raises StateError if the server cannot start as asked."""
+    from .refusals import misconfigured
 
     try:
         from . import Gateway
     except ImportError as error:
-        return _fail(str(error))
+        raise misconfigured(str(error)) from None
     from .serving import listen, resolve, serve
 
     token = os.environ.get(arguments.token_env or TOKEN_VARIABLE, "").strip() or None
     if arguments.token_env and token is None:
-        return _fail("The variable that --token-env names is not set: put the access token in it.")
+        raise misconfigured("The variable that --token-env names is not set: put the token in it.")
     if arguments.drain < 0:
-        return _fail("Give --drain as seconds, from 0 up.")
-    try:
-        address = resolve(arguments.host, arguments.port)
-        if not (address.loopback or token or arguments.hosted):
-            return _fail(
-                f"Anyone who reaches {arguments.host} could spend your keys: set "
-                f"{TOKEN_VARIABLE}, or pass --hosted to use only callers' keys."
-            )
-        gateway = Gateway(
-            providers=arguments.provider or defaults.PROVIDERS,
-            models=arguments.allow_model,
-            fallbacks=arguments.fallback or (),
-            token=token,
-            hosted=arguments.hosted,
-            mock_fallback=arguments.mock_fallback,
-            allowed_hosts=(arguments.allow_host or ()) if address.loopback else ["*"],
-            max_body=arguments.max_body,
-            max_concurrency=arguments.max_concurrency,
-            timeout=arguments.timeout,
+        raise misconfigured("Give --drain as seconds, from 0 up.")
+    address = resolve(arguments.host, arguments.port)
+    if not (address.loopback or token or arguments.hosted):
+        raise misconfigured(
+            f"Anyone who reaches {arguments.host} could spend your keys: set {TOKEN_VARIABLE}, "
+            "or pass --hosted to use only callers' keys."
         )
-        listener = listen(address)
-    except StateError as error:
-        return _fail(str(error))
-    with listener:
+    gateway = Gateway(
+        providers=arguments.provider or defaults.PROVIDERS,
+        models=arguments.allow_model,
+        fallbacks=arguments.fallback or (),
+        token=token,
+        hosted=arguments.hosted,
+        mock_fallback=arguments.mock_fallback,
+        allowed_hosts=(arguments.allow_host or ()) if address.loopback else ["*"],
+        max_body=arguments.max_body,
+        max_concurrency=arguments.max_concurrency,
+        timeout=arguments.timeout,
+    )
+    with listen(address) as listener:
         serve(gateway, listener, arguments.drain)
     return 0
-
-
-def _fail(message: str) -> int:
-    print(f"retinue serve: {message}", file=sys.stderr)
-    return _USAGE_ERROR

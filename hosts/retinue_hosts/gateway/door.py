@@ -9,9 +9,7 @@ import anyio
 import msgspec
 from starlette.requests import Request
 
-from retinue import StateError
-
-from .refusals import Refusal, invalid
+from .refusals import Refusal, invalid, misconfigured
 
 TOKEN_HEADER = "x-retinue-token"
 _UPLOAD_SECONDS = 30
@@ -34,9 +32,7 @@ def _host_name(host: str) -> str:
 class Door:
     def __init__(self, token: str | None, hosted: bool, hosts: Iterable[str]) -> None:
         if token is not None and not (token and all("!" <= letter <= "~" for letter in token)):
-            raise StateError(
-                "gateway.invalid", "The access token must be ASCII, with no spaces, and not empty."
-            )
+            raise misconfigured("The access token must be ASCII, with no spaces, and not empty.")
         self._token = token
         self._hosted = hosted
         self._hosts = {"localhost", *map(_host_name, hosts)}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from retinue import LimitError, OutputError, ProviderError, RetinueError
+from retinue import LimitError, OutputError, ProviderError, RetinueError, StateError
 
 _MISSING_KEY = "auth.apiKey.missing"
 _BY_KIND = {
@@ -34,6 +34,11 @@ class Refusal(Exception):
 
 def invalid(message: str) -> Refusal:
     return Refusal(400, "INVALID_REQUEST", message)
+
+
+def misconfigured(message: str) -> StateError:
+    """The operator's mistake, found before any request."""
+    return StateError("gateway.invalid", message)
 
 
 def stopped() -> Refusal:

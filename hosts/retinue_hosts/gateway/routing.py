@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from retinue import Route, StateError
 
-from .refusals import Refusal, invalid
+from .refusals import Refusal, invalid, misconfigured
 
 _LONGEST_MODEL = 256
 _NO_KEY = "none"  # OpenAI's clients refuse to start without some bearer token
@@ -22,10 +22,6 @@ _ON_THIS_MACHINE = ("local", *_AGENT_PROGRAMS)
 class Plan(NamedTuple):
     routes: list[Route]  # in the order to try them
     own_key: set[tuple[str, str]]  # each provider and model that gets a key of the caller's
-
-
-def _misconfigured(message: str) -> StateError:
-    return StateError("gateway.invalid", message)
 
 
 def _operators_route(target: str | Route) -> Route:
@@ -60,20 +56,20 @@ class Menu:
         self._allowed = None if models is None else tuple(models)
         self._named_default = os.environ.get("AI_PROVIDER", "").strip().lower()
         if not routes or len(self._routes) < len(routes):
-            raise _misconfigured("List at least one provider, and each only once.")
+            raise misconfigured("List at least one provider, and each only once.")
         if hosted and (programs := sorted(self._routes.keys() & _AGENT_PROGRAMS)):
-            raise _misconfigured(f"{programs[0]} uses your own login, so it cannot be hosted.")
+            raise misconfigured(f"{programs[0]} uses your own login, so it cannot be hosted.")
         if self._named_default:
             self._require_listed(self._named_default, "AI_PROVIDER")
         for entry in self._allowed or ():
             if not entry.partition(":")[2]:
-                raise _misconfigured(f"Write the allowed model {entry!r} as provider:model.")
+                raise misconfigured(f"Write the allowed model {entry!r} as provider:model.")
             self._require_listed(entry.partition(":")[0], "an allowed model")
         self._fallbacks = [self._fallback(target) for target in fallbacks]
 
     def _require_listed(self, provider: str, where: str) -> None:
         if provider not in self._routes:
-            raise _misconfigured(
+            raise misconfigured(
                 f"{provider!r}, named by {where}, is not among the providers "
                 f"({', '.join(self._routes)}): add it to them."
             )

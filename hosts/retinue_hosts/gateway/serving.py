@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from retinue import StateError
-
 from .door import is_loopback
+from .refusals import misconfigured
 
 _BACKLOG = 2048
 _OPEN_FILES = 65536
@@ -30,12 +29,12 @@ class Address(NamedTuple):
 
 def resolve(host: str, port: int) -> Address:
     if not 0 <= port < 2**16:
-        raise StateError("gateway.invalid", "Give --port as a number from 0 to 65535.")
+        raise misconfigured("Give --port as a number from 0 to 65535.")
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         message = f"{host!r} is not an address ({error}): check --host."
-        raise StateError("gateway.invalid", message) from None
+        raise misconfigured(message) from None
     family, _, _, _, location = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     return Address(family, location)
 
@@ -45,7 +44,7 @@ def listen(address: Address) -> socket.socket:
         listener = socket.create_server(address.location, family=address.family, backlog=_BACKLOG)
     except OSError as error:
         message = f"Cannot listen: {error.strerror}. Choose another --port or --host."
-        raise StateError("gateway.invalid", message) from None
+        raise misconfigured(message) from None
     # Connections inherit this. asyncio sets it only on sockets that it knows to be TCP.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,10 +1,13 @@
 import json
+import os
 import signal
 import subprocess
 import sys
+from threading import Timer
 
 import pytest
 
+from retinue_hosts.cli import main
 from support.vendors import Call, Fail, Say
 
 READERS = ["read_file", "list_files", "search_files"]
@@ -55,12 +58,18 @@ def test_a_piped_image_is_attached_and_other_binary_is_refused(retinue, vendors)
     assert retinue("run", "What?", stdin=b"\x7fELF\0\0").returncode == 2
 
 
-def test_an_idle_stdin_does_not_hang_it_unless_it_is_told_to_wait(start):
-    waiting = start("run", "-m", "mock", "-", "Hi", stdin=subprocess.PIPE)
-    idle = start("run", "-m", "mock", "Hi", stdin=subprocess.PIPE)
-    assert idle.wait(30) == 0
-    assert idle.stdout.read() == b"[mock] Hi\n" and b"ignored" in idle.stderr.read()
-    assert waiting.communicate(b"Late.", timeout=30)[0] == b"[mock] Late. Hi\n"
+def test_an_idle_stdin_does_not_hang_it_unless_it_is_told_to_wait(monkeypatch, capsys):
+    monkeypatch.setattr("retinue_hosts.cli.piped._PATIENCE", 0.01)
+    reader, writer = os.pipe()
+    with open(reader) as stdin, open(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        assert main(["run", "-m", "mock", "Hi"]) == 0
+        out, err = capsys.readouterr()
+        assert out == "[mock] Hi\n" and "ignored" in err
+        pipe.write("Late.")  # buffered until it closes
+        Timer(0.2, pipe.close).start()
+        assert main(["run", "-m", "mock", "-", "Hi"]) == 0
+    assert capsys.readouterr().out == "[mock] Late. Hi\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -176,11 +185,8 @@ def test_it_asks_on_the_terminal_even_when_stdin_is_not_one(terminal, vendors, f
 
 def test_json_is_all_that_is_on_stdout(retinue):
     reply = json.loads(retinue("run", "-m", "mock", "--json", "Hi").stdout)
-    assert (reply["text"], reply["provider"], reply["usage"]["requests"]) == (
-        "[mock] Hi",
-        "mock",
-        1,
-    )
+    assert (reply["text"], reply["provider"]) == ("[mock] Hi", "mock")
+    assert reply["usage"]["requests"] == 1
 
 
 def test_a_log_becomes_a_report(retinue, folder):

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 import httpx2
 import openai
@@ -15,13 +16,7 @@ from starlette.routing import Router
 from retinue import Retinue, Retry
 from retinue_hosts.gateway import Gateway
 
-_MAIN = """
-import argparse, sys
-from retinue_hosts.gateway import command
-parser = argparse.ArgumentParser()
-command.add_arguments(parser)
-sys.exit(command.run(parser.parse_args()))
-"""
+RETINUE = Path(sys.executable).with_name("retinue")
 
 
 def _until(condition):
@@ -109,7 +104,7 @@ def launch(tmp_path):
         log = tmp_path / f"{len(processes)}.log"
         with log.open("w") as errors:
             process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, "--port", "0", *flags],
+                [RETINUE, "serve", "--port", "0", *flags],
                 stdout=subprocess.PIPE,
                 stderr=errors,
                 text=True,

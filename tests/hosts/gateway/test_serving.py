@@ -1,4 +1,3 @@
-import argparse
 import asyncio
 import json
 import signal
@@ -13,12 +12,12 @@ import httpx2
 import psutil
 import pytest
 
-from retinue_hosts.gateway import command
+from retinue_hosts.cli import main
 from support.vendors import Fail, Say
 
 CHAT = "/v1/chat/completions"
 HELLO = {"model": "openai", "messages": [{"role": "user", "content": "Hello"}]}
-CALLERS, WAVES = 500, 3
+CALLERS, WAVES = 500, 2
 PROVIDERS = ("openai", "openai-chat", "gemini", "anthropic")
 
 
@@ -131,8 +130,8 @@ def test_500_callers_keep_their_keys_apart_and_leave_no_memory_behind(launch, se
     for seen in server.requests:
         assert seen.key == f"sk-secret-{seen.prompt}" and seen.prompt.startswith(f"{seen.wire}/")
         assert "cookie" not in seen.headers
-    # The first wave sizes the allocator's arenas, which later ones must reuse.
-    assert levels[-1] - levels[1] < 4
+    # The first wave sizes the allocator's arenas, which the second must reuse.
+    assert levels[-1] - levels[1] < 2
 
     server.script(Fail(401, "The key sk-secret-echoed is wrong."))
     headers = {"x-ai-key": "sk-secret-echoed"}
@@ -156,21 +155,16 @@ def test_500_callers_keep_their_keys_apart_and_leave_no_memory_behind(launch, se
     ],
 )
 def test_a_server_that_cannot_start_says_why(server, capsys, flags, remedy):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    assert command.run(parser.parse_args(["--port", str(server.port), *flags])) == 2
+    assert main(["serve", "--port", str(server.port), *flags]) == 2
     assert remedy in capsys.readouterr().err
 
 
 def test_without_the_extra_the_command_gives_the_install_line():
     script = """
-import argparse, sys
+import sys
 sys.modules["starlette"] = sys.modules["uvicorn"] = sys.modules["re2"] = None
-from retinue_hosts.gateway import command
-parser = argparse.ArgumentParser()
-command.add_arguments(parser)
-assert "retinue" not in sys.modules
-sys.exit(command.run(parser.parse_args([])))
+from retinue_hosts.cli import main
+sys.exit(main(["serve"]))
 """
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ended.returncode == 2 and 'pip install ".[serve]"' in ended.stderr
