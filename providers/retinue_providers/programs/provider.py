@@ -6,6 +6,7 @@ import tempfile
 from hashlib import blake2b
 from pathlib import Path
 
+import anyio
 from msgspec.structs import replace
 
 from ..draft import Draft
@@ -56,6 +57,21 @@ class ProgramProvider(Provider):
         )
 
     async def generate(self, request: Request, link: Link, draft: Draft) -> None:
+        # No shield stops asyncio's `task.cancel()`. A task group turns any number of those into
+        # one cancellation that respects shields, so the start and the clean-up are never cut short.
+        async def attempt() -> Exception | None:
+            try:
+                await self._generate(request, link, draft)
+            except Exception as error:  # the task group would wrap it
+                return error
+            return None
+
+        async with anyio.create_task_group() as group:
+            task = group.create_task(attempt(), name="retinue program")
+        if (failure := await task) is not None:
+            raise failure
+
+    async def _generate(self, request: Request, link: Link, draft: Draft) -> None:
         options = self._options(link)
         if not request.owner:  # a summary, which has no business with the files
             options = Options(path=options.path)

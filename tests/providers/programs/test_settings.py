@@ -2,7 +2,7 @@
 
 import pytest
 
-from retinue import StateError
+from retinue import Retinue, StateError
 from retinue.events import ToolCalled, ToolReturned
 
 KEY = "secret-key-0123456789"
@@ -52,6 +52,21 @@ async def test_the_environment_comes_from_the_state(fake, name, monkeypatch):
     assert logged_in.environment[HOMES[name]] == "where-the-login-is"
     assert [k for k, v in logged_in.environment.items() if v == "the-operators"] == ["NO_PROXY"]
     assert not [word for word in logged_in.arguments if word.startswith("--model")]
+
+
+@pytest.mark.parametrize("name", HOMES)
+async def test_a_team_without_the_environments_keys_never_uses_the_login(fake, name):
+    fake.plan(FINISH)
+    async with Retinue(keys=[]) as team:
+        with pytest.raises(StateError, match="environment_keys") as caught:
+            await fake.spawn(name, team=team).ask("Hello")
+        spared = await fake.spawn(name, team=team, fallbacks=["mock"]).ask("Hello")
+        assert (caught.value.code, spared.provider, fake.runs) == (
+            "auth.apiKey.missing",
+            "mock",
+            [],
+        )
+        assert (await fake.spawn(name, team=team, api_key=KEY).ask("Hello")).provider == name
 
 
 async def test_the_key_is_masked_in_the_programs_own_activity(fake, events):
