@@ -69,10 +69,9 @@ class Brain:
             raise StateError("tier.invalid", 'Give tasks as {"task": "tier"}.')
         given = {_key(task): self._known(tier) for task, tier in (tasks or {}).items()}
         self._tasks = {**{tier: tier for tier in self._tiers}, **_TASKS, **given}
-        # What a child does not inherit, and `think` has to give it.
+        # What a child does not inherit, and `think` has to give it along with the tools.
         self._equipment: dict[str, Any] = {
             "instructions": options.get("instructions"),
-            "tools": listed(options.get("tools"), "tools"),
             "subagents": listed(options.get("subagents"), "subagents"),
         }
         # Each `think` is a child, and only the program decides how many there are.
@@ -97,9 +96,9 @@ class Brain:
         self, prompt: Prompt, task: str | None = None, *, tier: str | None = None
     ) -> str:
         """One turn of the conversation. `tier` overrules `task`."""
-        if not (routes := self._routes_for(task, tier)):
+        if (tier := self._tier(task, tier)) == "none":
             return ""
-        async with self._on(routes):
+        async with self._on(tier):
             return (await self._agent.ask(prompt)).text
 
     @asynccontextmanager
@@ -107,19 +106,20 @@ class Brain:
         self, prompt: Prompt, task: str | None = None, *, tier: str | None = None
     ) -> AsyncIterator[AsyncIterator[str]]:
         """`chat` in pieces: `async with brain.stream(...) as text`. Leaving early cancels."""
-        if not (routes := self._routes_for(task, tier)):
+        if (tier := self._tier(task, tier)) == "none":
             yield _Silence()
             return
-        async with self._on(routes), self._agent.stream(prompt) as turn:
+        async with self._on(tier), self._agent.stream(prompt) as turn:
             yield turn.text()
 
     async def think(
         self, prompt: Prompt, task: str | None = None, *, tier: str | None = None
     ) -> str:
         """One prompt that neither sees the conversation nor joins it. Many can run at once."""
-        if not (routes := self._routes_for(task, tier)):
+        if (tier := self._tier(task, tier)) == "none":
             return ""
-        child = self._agent.spawn(routes[0], fallbacks=routes[1:], **self._equipment)
+        route, *rest = self._routes_for(tier)
+        child = self._agent.spawn(route, fallbacks=rest, tools=self._agent.tools, **self._equipment)
         try:
             reply = await child.ask(prompt)
         finally:
@@ -135,15 +135,17 @@ class Brain:
             raise StateError("tier.invalid", f"There is no tier {tier!r}. Choose from {choices}.")
         return key
 
-    def _routes_for(self, task: str | None, tier: str | None) -> list[Route]:
-        tier = self.select_tier(task) if tier is None else self._known(tier)
-        if tier == "none":
-            return []
+    def _tier(self, task: str | None, tier: str | None) -> str:
+        return self.select_tier(task) if tier is None else self._known(tier)
+
+    def _routes_for(self, tier: str) -> list[Route]:
         if (state := self._agent.state) is not self._applied:  # the application has updated it
             own = route_of(state)
             if (own.provider, own.model) == (self._applied.provider, self._applied.model):
                 own = replace(own, model=self._routes[0].model)  # that model was only a tier's
-            self._routes, self._applied = (own, *state.fallbacks), state
+            untouched = state.fallbacks == self._applied.fallbacks
+            self._routes = (own, *(self._routes[1:] if untouched else state.fallbacks))
+            self._applied = state
         routes = []
         for route in self._routes:
             table = {**spec_of(route.provider).tiers, **self._models.get(route.provider, {})}
@@ -151,7 +153,7 @@ class Brain:
         return routes
 
     @asynccontextmanager
-    async def _on(self, routes: list[Route]) -> AsyncIterator[None]:
+    async def _on(self, tier: str) -> AsyncIterator[None]:
         """Holds the agent on a tier for a whole turn. `route=` would leave the fallbacks behind."""
         if call := current_call():
             refuse_deadlock(call.ticket, self._agent._actor)
@@ -160,7 +162,8 @@ class Brain:
         async with self._floor:
             self._speaker = task
             try:
-                self._applied = self._agent.update(routes[0], fallbacks=routes[1:])
+                route, *rest = self._routes_for(tier)  # only now, to keep an update made meanwhile
+                self._applied = self._agent.update(route, fallbacks=rest)
                 yield
             finally:
                 self._speaker = None

@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from retinue import LimitError, Limits, Route, StateError
+from retinue import ApiKey, LimitError, Limits, Route, StateError, tool
 from retinue.brain import Brain
 from retinue.testing import Call, Script
 from retinue_providers.catalog import spec_of
@@ -99,6 +99,64 @@ async def test_both_tables_can_be_overridden():
         answers = [await brain.chat("go", task) for task in (*tasks, "research")]
         assert answers == ["big", "xl", "", "small"]
         assert Brain(team).select_tier("debug") == "sonnet"
+
+
+async def test_what_the_agent_was_updated_with_is_kept(team, server, ask):
+    url = server.url("anthropic")
+    server.respond = lambda seen: "ok"
+    brain = Brain(team, Route.of("anthropic", base_url=url, api_key="old"))
+    await brain.chat("go", tier="opus")
+    brain.agent.update(api_key="new")
+    await ask(brain, "go", tier="sonnet")
+    brain.agent.update("gemini", base_url=server.url("gemini"), api_key="other")
+    await ask(brain, "go", tier="opus")
+    seen = [(request.key, request.model) for request in server.requests[1:]]
+    assert seen == [("new", CLAUDE["sonnet"]), ("other", GEMINI["opus"])]
+
+
+async def test_an_update_does_not_make_a_tiers_model_the_providers_own():
+    async with naming_its_model().team() as team:
+        models = {"ollama": {"opus": "big"}, "groq": {"opus": "huge"}}
+        brain = Brain(team, ["ollama:small", "groq:tiny"], models=models)
+        await brain.chat("go", tier="opus")
+        brain.agent.update(params={"temperature": 0})
+        assert await brain.chat("go") == "small"
+        assert [route.model for route in brain.agent.state.fallbacks] == ["tiny"]
+        brain.agent.update(model="medium")
+        assert [await brain.chat("go", tier=t) for t in ("opus", "flash")] == ["big", "medium"]
+
+
+async def test_a_chat_that_waits_its_turn_does_not_undo_an_update():
+    async with naming_its_model().team() as team, anyio.create_task_group() as group:
+        brain = Brain(team, api_key="old")
+        async with brain.stream("first"):
+            waiting = group.create_task(brain.chat("second", tier="opus"))
+            await anyio.wait_all_tasks_blocked()
+            brain.agent.update(api_key="rotated")
+        assert await waiting == CLAUDE["opus"]
+        assert brain.agent.state.auth == ApiKey("rotated")
+
+
+async def test_think_has_the_tools_that_the_agent_has_now():
+    script = Script(then="ok")
+    async with script.team() as team:
+        brain = Brain(team, tools=[tool(lambda: "", name=name) for name in ("read", "erase")])
+        brain.agent.tools = brain.agent.tools[:1]
+        await brain.think("go")
+    assert script.requests[0].tools == ["read"]
+
+
+async def test_a_cancelled_think_raises_and_leaves_no_child():
+    async def stop() -> None:
+        brain.agent.cancel()
+        await anyio.sleep_forever()
+
+    async with Script(Call("stop"), then="ok").team() as team:
+        brain = Brain(team, tools=[stop])
+        with pytest.raises(StateError) as caught:
+            await brain.think("go")
+        assert caught.value.code == "task.cancelled" and not brain.agent.children
+        assert await brain.think("again") == "ok"
 
 
 async def test_waiting_for_its_own_turn_is_an_error_and_no_hang():
