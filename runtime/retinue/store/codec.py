@@ -19,6 +19,9 @@ _DECODER = msgspec.json.Decoder(AnyRecord)
 def encode_record(position: int, record: Record) -> bytes:
     try:
         body = encode(record)
+        _DECODER.decode(body)  # or a hand-made message would cost the agent at its next restore
+    except msgspec.ValidationError as error:
+        problem = f"is malformed ({error})"
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         problem = f"is not JSON ({type(error).__name__})"
     else:

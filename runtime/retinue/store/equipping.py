@@ -61,7 +61,9 @@ class Outfitter:
         tools = [*_tools_of(own), *given.tools, *given.sources, *_tools_of(known)]
         subagents = [*(definition.subagents if definition else ()), *known]
         child.actor.behaviour = behaviour_of(
-            _instructions(child, definition.instructions if definition else None),
+            _instructions(
+                child, definition.instructions if definition else None, given.instructions
+            ),
             _pick(child, spawned.tools, tools, "tool"),
             _pick(child, spawned.subagents, subagents, "subagent"),
             (),
@@ -71,12 +73,15 @@ class Outfitter:
         return definition
 
 
-def _instructions(replay: Replay, given: InstructionsLike | None) -> InstructionsLike:
+def _instructions(
+    replay: Replay, own: InstructionsLike | None, last_resort: InstructionsLike = ""
+) -> InstructionsLike:
     if replay.spawned.instructions is not None:
         return replay.spawned.instructions
-    if instructions := given or replay.actor.system:
-        return instructions
-    raise _not_given(replay, "a function for its instructions", "instructions")
+    if (chosen := own or replay.instructions) is None and not (chosen := last_resort):
+        raise _not_given(replay, "a function for its instructions", "instructions")
+    # It stays a function, so that the stored text is used for as long as it would have been.
+    return chosen if callable(chosen) else lambda: chosen
 
 
 def _all_definitions(subagents: Sequence[Subagent]) -> Iterator[Subagent]:

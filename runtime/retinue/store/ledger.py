@@ -9,7 +9,7 @@ from ..errors import StoreError
 from .codec import decode_records, encode_record
 from .database import NOBODY, Database, Row, new_token
 from .journal import StoredAgent
-from .records import ChildJoined, ChildLeft, Record
+from .records import CallFinished, ChildJoined, ChildLeft, Record, TaskStarted, Truncated
 
 _LONGEST_ID = 2000  # bytes; PostgreSQL cannot index much more
 
@@ -200,15 +200,27 @@ class Ledger:
         """A parent could not be restored without a child that it still has."""
         sql = "SELECT parent_id FROM retinue_agents WHERE runtime_id = ?"
         [(parent_id,)] = self.database.execute(sql, id)
-        for record in reversed(self._read(parent_id) if parent_id else []):
-            if record == ChildLeft(id):
-                return
-            if record == ChildJoined(id):
-                raise StoreError(
-                    "store.subagent",
-                    f"{id!r} is still a child of {parent_id!r}: delete that agent, or restore it "
-                    "and close this child first.",
-                )
+        if parent_id and _is_needed(id, self._read(parent_id)):
+            raise StoreError(
+                "store.subagent",
+                f"{id!r} is still a child of {parent_id!r}: delete that agent, or restore it "
+                "and close this child first.",
+            )
+
+
+def _is_needed(child_id: str, parents_records: Sequence[Record]) -> bool:
+    joined, open_call = False, None
+    for record in parents_records:
+        match record:
+            case ChildJoined(id) | ChildLeft(id) if id == child_id:
+                joined = isinstance(record, ChildJoined)
+            case TaskStarted() if record.runtime_id == child_id:
+                open_call = record.call_id
+            case CallFinished(result=result) if result.call_id == open_call:
+                open_call = None
+            case Truncated():
+                open_call = None
+    return joined or open_call is not None
 
 
 def _fits(id: object) -> bool:

@@ -5,6 +5,9 @@ from typing import Any
 from msgspec import to_builtins
 from msgspec.structs import replace
 
+from retinue_providers.frozen import freeze
+from retinue_providers.messages import Message
+
 from ..actor import Actor
 from ..behaviour import behaviour_of
 from ..commons import Commons
@@ -25,13 +28,15 @@ class Replay:
             raise StoreError("store.damaged", "The agent's first record is missing: delete it.")
         self.spawned = spawned
         self.moved = False  # whether it ever changed provider or base_url
+        self.instructions = spawned.instructions  # or the last that its function gave
         self.children: dict[str, None] = {}
+        self.delegates: set[str] = set()  # the children that were made for a task
         self.actor = Actor(
             commons,
             parent,
             spawned.state,
             spawned.name,
-            spawned.metadata,
+            freeze(spawned.metadata),
             behaviour_of(),
             spawned.limits,
         )
@@ -52,13 +57,17 @@ class Replay:
             case records.ToolsSet(names):
                 self.spawned = replace(self.spawned, tools=names)
             case records.Instructed(text):
-                actor.system = text
+                actor.system = self.instructions = text
+            case records.Truncated(0):  # after `clear`, the function is asked again
+                actor.system = None
+            case records.Appended(Message(role="assistant")):
+                actor.system = self.instructions
             case records.ChildJoined(id):
                 self.children[id] = None
             case records.ChildLeft(id):
                 self.children.pop(id, None)
             case records.TaskStarted() | records.TaskEnded():
-                delegation_of(actor).apply(record)
+                self.delegates.add(delegation_of(actor).apply(record).started.runtime_id)
 
 
 async def export(commons: Commons, runtime_id: str) -> dict[str, Any]:
@@ -69,7 +78,7 @@ async def export(commons: Commons, runtime_id: str) -> dict[str, Any]:
             "name": actor.name,
             "metadata": actor.metadata,
             "state": actor.state,
-            "instructions": replay.spawned.instructions or actor.system or "",
+            "instructions": replay.instructions or "",
             "history": list(actor.history.view()),
             "usage": actor.usage,
             "tree_usage": actor.tree_usage,

@@ -14,12 +14,13 @@ from ..behaviour import ContextSource, InstructionsLike, ToolLike
 from ..commons import Commons
 from ..errors import StateError, StoreError
 from ..spawning import announce, enlist
-from ..state import RuntimeState, check_fallbacks, checked, route_of
+from ..state import RuntimeState, check_fallbacks
 from ..subagents.definition import Subagent
 from ..tools.approval import Approver
 from .equipping import Outfitter
 from .journal import Journal
-from .rekeying import rekey
+from .records import ChildLeft, StateSet, ToolsSet
+from .rekeying import Heirloom, Keyring, all_routes
 from .replay import Replay
 
 
@@ -44,6 +45,7 @@ class _Restoration:
         self._routes = check_fallbacks(options.get("routes"))
         self.journals: list[Journal] = []
         self.replays: list[Replay] = []
+        self._departures: list[tuple[Journal, ChildLeft]] = []
 
     async def run(self, runtime_id: str) -> None:
         outfitter = Outfitter(self._options)
@@ -55,21 +57,32 @@ class _Restoration:
                 f"{runtime_id!r} is a subagent: restore {parent_id!r}, which brings it back.",
             )
         outfitter.equip_root(root, children)
-        bare = self._bare_key(root)
-        masked = {replay.actor: _all_routes(replay.actor.state) for replay in self.replays}
-        await self._rekey(root.actor, bare)
+        stored = {replay.actor: replay.actor.state for replay in self.replays}
+        proxy_url = self._options.get("proxy_url")
+        keyring = Keyring(stored.values(), self._routes, proxy_url, self._commons.keys)
+        bare = self._bare_secrets(root)
+        root.actor.state = await keyring.rekey(root.actor.state, [bare])
         for child in children:
-            definition, parent = outfitter.equip_child(child), child.actor.parent
-            assert parent is not None
-            # A child gets its parent's key only if that is the key that it had.
-            had = {route.auth for route in masked[child.actor]}
-            routes = [
-                real if was.auth in had else replace(real, auth=None)
-                for was, real in zip(masked[parent], _all_routes(parent.state), strict=True)
-            ]
-            if definition is not None and isinstance(definition.model, Route):
-                routes.insert(0, definition.model)
-            await self._rekey(child.actor, routes)
+            definition, actor = outfitter.equip_child(child), child.actor
+            assert actor.parent is not None
+            masks = (route.auth for route in all_routes(stored[actor.parent]))
+            heirlooms = list(zip(masks, all_routes(actor.parent.state), strict=True))
+            defined = (
+                definition.model if definition and isinstance(definition.model, Route) else None
+            )
+            actor.state = await keyring.rekey(actor.state, heirlooms, defined)
+        self._note_changes(stored)
+
+    def _note_changes(self, stored: Mapping[Actor, RuntimeState]) -> None:
+        """The next restore must ask for the keys and the tools that this one gave."""
+        for journal, departure in self._departures:
+            journal.write(departure)
+        for replay in self.replays:
+            actor = replay.actor
+            if (masked := actor.state.masked()) != stored[actor]:
+                actor.journal.write(StateSet(masked))
+            if (names := actor.behaviour.tool_names()) != replay.spawned.tools:
+                actor.journal.write(ToolsSet(names))
 
     async def _claim(self, runtime_id: str, parent: Actor | None) -> Actor:
         journal, stored = await self._commons.store.claim(runtime_id)
@@ -80,35 +93,29 @@ class _Restoration:
         tasks = actor.delegation.unfinished() if actor.delegation else ()
         pending = {task.started.runtime_id: task for task in tasks}
         for child_id in {**replay.children, **pending}:
+            if child_id in replay.delegates and child_id not in pending:
+                # Its task was over and it was closing. Nothing would close it again.
+                self._departures.append((journal, ChildLeft(child_id)))
+                continue
             child = await self._claim(child_id, actor)
             if task := pending.get(child_id):
                 task.child, task.dormant = child, True
         return actor
 
-    async def _rekey(self, actor: Actor, own: list[Route]) -> None:
-        proxies = [self._options.get("proxy_url")]
-        routes = [*own, *self._routes]
-        actor.state = checked(await rekey(actor.state, routes, proxies, self._commons.keys))
-
-    def _bare_key(self, root: Replay) -> list[Route]:
+    def _bare_secrets(self, root: Replay) -> Heirloom:
         secrets = {key: self._options[key] for key in ("api_key", "auth") if self._options.get(key)}
-        if not secrets:
-            return []
         state = root.actor.state
-        if root.moved:
+        if secrets and root.moved:
             raise StoreError(
                 "store.secret.ambiguous",
                 f"{state.runtime_id!r} has changed provider or base_url, so a bare key could go "
                 f"to the wrong place. It is now on {state.provider}: restore with "
                 f'routes=[Route.of("{state.provider}", api_key=..., base_url=...)].',
             )
-        route = Route.of(Route(state.provider, state.model, base_url=state.base_url), **secrets)
+        place = Route(state.provider, state.model, base_url=state.base_url)
+        route = Route.of(place, proxy_url=self._options.get("proxy_url"), **secrets)
         root.actor.state = replace(state, auth=state.auth or route.masked().auth)
-        return [route]
-
-
-def _all_routes(state: RuntimeState) -> tuple[Route, ...]:
-    return route_of(state), *state.fallbacks
+        return root.actor.state.auth, route
 
 
 async def restore(commons: Commons, runtime_id: str, options: Mapping[str, Any]) -> Actor:

@@ -83,3 +83,65 @@ async def test_children_and_fallbacks_each_get_their_own_secret(place, fails):
             lead.id, routes=[fallback, Route.of("anthropic", api_key=OTHER)], **given
         )
         assert {id: agent.state for id, agent in team.agents.items()} == before
+
+
+async def test_a_key_given_at_one_restore_is_needed_at_the_next(place, fails):
+    async with place.team() as team:
+        await team.spawn("anthropic", runtime_id="ada").close()
+        await (await team.restore("ada", api_key=KEY)).close()
+        with fails("store.secret.missing"):
+            await team.restore("ada")
+
+
+async def test_a_rotated_key_reaches_children_from_before_and_after(place):
+    async with place.team() as team:
+        lead = team.spawn("anthropic", api_key=KEY)
+        for _ in range(2):
+            lead.spawn()
+            await lead.close()
+            lead = await team.restore(lead.id, api_key=OTHER)
+        assert [agent.state.auth for agent in team.agents.values()] == [ApiKey(OTHER)] * 3
+
+
+async def test_keys_for_one_provider_do_not_change_hands(place, fails):
+    new = "sk-planted-key-number-0003"
+    async with place.team() as team:
+        spare = Route.of("anthropic", api_key=OTHER)
+        lead = team.spawn("anthropic", api_key=KEY, fallbacks=[spare])
+        lead.spawn(api_key=OTHER, fallbacks=[Route.of("anthropic", api_key=KEY)])
+        await lead.close()
+        with fails("store.secret.missing"):
+            await team.restore(lead.id, api_key=KEY)
+        await team.restore(lead.id, routes=[Route.of("anthropic", api_key=k) for k in (KEY, new)])
+        keys = [(a.state.auth.key, a.state.fallbacks[0].auth.key) for a in team.agents.values()]
+        assert keys == [(KEY, new), (new, KEY)]
+
+
+async def test_accounts_on_one_proxy_do_not_change_hands(place):
+    own, spares, scouts, childs = (f"http://{user}:secret@127.0.0.1:1" for user in "abcd")
+    spare = Route.of("gemini", proxy_url=spares)
+    other = Route.of("anthropic", api_key=OTHER, proxy_url=childs)
+    scout = Subagent("scout", "Looks.", model=Route.of("anthropic", proxy_url=scouts))
+    given = dict(api_key=KEY, proxy_url=own, subagents=[scout])
+    async with place.team() as team:
+        lead = team.spawn("anthropic", fallbacks=[spare], **given)
+        for target in (None, "openai", other):
+            lead.spawn(target)
+        lead.spawn(scout).spawn("openai")
+        before = {id: agent.state for id, agent in team.agents.items()}
+        await lead.close()
+        await team.restore(lead.id, routes=[other, spare], **given)
+        assert {id: agent.state for id, agent in team.agents.items()} == before
+
+
+async def test_a_definitions_key_can_be_rotated_again_and_again(place):
+    def scout(key):
+        return Subagent("scout", "Looks.", model=Route.of("anthropic", api_key=key))
+
+    async with place.team() as team:
+        lead = team.spawn("anthropic", api_key=KEY)
+        lead.spawn(scout(OTHER))
+        for key in (OTHER + "a", OTHER + "b"):
+            await lead.close()
+            lead = await team.restore(lead.id, api_key=KEY, subagents=[scout(key)])
+            assert lead.children[0].state.auth == ApiKey(key)

@@ -2,9 +2,10 @@ import anyio
 import anyio.to_thread
 import pytest
 
-from retinue import Approve, Deny, Image, Limits, StateError, Subagent, tool
-from retinue.messages import ToolResult
+from retinue import Approve, Deny, Image, Limits, Message, StateError, Subagent, tool
+from retinue.messages import Text, ToolResult
 from retinue.testing import Call
+from support.waiting import until
 
 
 def add(a: int, b: int) -> int:
@@ -240,3 +241,105 @@ async def test_an_agent_gains_the_tools_given_unless_restored_as_stored(place, a
         given = [add, tool(add, name="new")]
         await (await team.restore(agent.id, tools=given, as_stored=as_stored)).ask("hi")
     assert place.script.requests[0].tools == tools
+
+
+async def test_tools_given_at_one_restore_are_the_stored_ones_at_the_next(place, fails):
+    async with place.team() as team:
+        await team.spawn("mock", runtime_id="ada").close()
+        await (await team.restore("ada", tools=[add])).close()
+        with fails("store.tool.missing", "'add'"):
+            await team.restore("ada")
+        await (await team.restore("ada", tools=[])).close()
+        assert (await team.restore("ada", tools=[add], as_stored=True)).tools == ()
+
+
+@pytest.mark.parametrize("text", ["old", ""])
+@pytest.mark.parametrize("given", [None, "new", lambda: "new"])
+async def test_a_functions_instructions_are_kept_until_the_history_is_cleared(sqlite, text, given):
+    async with sqlite.team() as team:
+        agent = team.spawn("mock", instructions=lambda: text)
+        await agent.ask("hi")
+        for _ in range(2):
+            await agent.close()
+            agent = await team.restore(agent.id, instructions=given)
+            await agent.ask("hi")
+            await agent.clear()
+    assert [seen.system for seen in sqlite.script.requests] == [
+        text,
+        text,
+        "new" if given else text,
+    ]
+
+
+async def test_a_child_whose_instructions_were_never_made_takes_those_given(place, fails):
+    async with place.team() as team:
+        lead = team.spawn("mock", instructions="Lead.")
+        lead.spawn(name="scout", instructions=lambda: "lost")
+        await lead.close()
+        with fails("store.tool.missing", "scout .* instructions="):
+            await team.restore(lead.id)
+        lead = await team.restore(lead.id, instructions=lambda agent: f"Be {agent.name}.")
+        await lead.ask("hi")
+        await lead.children[0].ask("hi")
+    assert [seen.system for seen in place.script.requests] == ["Lead.", "Be scout."]
+
+
+async def test_restored_metadata_cannot_be_changed(sqlite):
+    async with sqlite.team() as team:
+        await team.spawn("mock", runtime_id="ada", metadata={"tenant": "acme"}).close()
+        ada = await team.restore("ada")
+        with pytest.raises(TypeError):
+            ada.metadata["tenant"] = "other"
+
+
+def cut_after(place, runtime_id, kind):
+    """As if the process had died once that kind of record was stored."""
+    _, rows = place.rows()
+    [last] = [at for id, at, data in rows if id == runtime_id and kind.encode() in bytes(data)]
+    place.sql("DELETE FROM retinue_records WHERE runtime_id = ? AND position > ?", runtime_id, last)
+    place.sql("UPDATE retinue_agents SET length = ? WHERE runtime_id = ?", last + 1, runtime_id)
+
+
+async def test_a_child_whose_answer_is_still_owed_cannot_be_deleted(place, fails):
+    subagents = [Subagent("scout", "Looks.")]
+    async with place.team(Call("task", {"subagent": "scout", "prompt": "look"}), "found") as team:
+        await team.spawn("mock", runtime_id="lead", subagents=subagents).ask("go")
+    cut_after(place, "lead", "ChildLeft")
+    async with place.team() as team:
+        [child] = [agent.runtime_id for agent in await team.stored() if agent.parent_id]
+        with fails("store.subagent"):
+            await team.delete(child)
+        lead = await team.restore("lead", subagents=subagents)
+        await lead.proceed()
+        assert texts(lead)[-2:] == ["found", "ok"]
+        await team.delete(child)
+
+
+async def test_a_child_that_had_reported_and_was_closing_does_not_come_back(place):
+    subagents, reached = [Subagent("scout", "Looks.", instructions="scout")], anyio.Event()
+    steps = iter([Call("task", {"subagent": "scout", "prompt": "look", "background": True}), "ok"])
+
+    async def model(seen):
+        if seen.system != "scout":
+            return next(steps)
+        await reached.wait()
+        return "found"
+
+    async with place.team(then=model) as team:
+        lead = team.spawn("mock", subagents=subagents)
+        await lead.ask("go")
+        [child] = lead.children
+        reached.set()
+        await until(lambda: not lead.children)
+    cut_after(place, lead.id, "TaskEnded")
+    async with place.team() as team:
+        assert (await team.restore(lead.id, subagents=subagents)).children == ()
+        await team.delete(child.id)
+
+
+async def test_a_record_that_could_not_be_read_back_is_refused(place, fails):
+    history = [Message("user", (Text("hi"),)), Message("assistant", (Text("ho"),), stop="odd")]
+    async with place.team() as team:
+        with fails("store.record.invalid", r"messages\[1\].stop"):
+            await team.spawn("mock", history=history).ask("go")
+        assert await team.stored() == []
