@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import weakref
 
 import anyio
 import pytest
@@ -16,7 +17,7 @@ from retinue.events import (
     TurnStarted,
 )
 from retinue_hosts.cluster.protocol import WINDOW
-from support.vendors import Fail, Say
+from support.vendors import MODELS, Fail, Say, embedding_of
 from support.waiting import of_type, until
 
 pytestmark = pytest.mark.real
@@ -253,3 +254,54 @@ async def test_a_stalled_subscriber_stalls_no_turn_and_is_told_what_it_missed(cl
     go.set()
     await until(lambda: of_type(heard[-1:], EventsDropped))
     assert len(heard) - 1 + heard[-1].count == 12_000
+
+
+async def test_embed_and_models_use_the_agents_own_route(cluster, server):
+    agent = await cluster.spawn("openai", base_url=server.url("openai"), api_key="test-key")
+    vectors = await agent.embed(["one", "two"], model="text-embedding-3-small")
+    assert vectors == [pytest.approx(embedding_of(text)) for text in ("one", "two")]
+    assert sorted(await agent.models()) == sorted(MODELS["openai"])
+    assert {seen.key for seen in server.requests} == {"test-key"}
+
+
+async def test_compact_and_clear_are_stored_when_they_return(cluster):
+    agent = await cluster.spawn("mock")
+    for number in range(8):
+        await agent.ask(f"say {number} " + "word " * 50)
+    await agent.compact()
+    history = await agent.history()
+    assert (history[0].note, agent.usage.requests) == ("summary", 9)
+    assert len((await cluster.export(agent.id))["history"]) == len(history) < 16
+    await agent.clear()
+    assert not await agent.history()
+    assert not (await cluster.export(agent.id))["history"]
+
+
+async def test_a_task_that_a_reader_awaits_can_queue_behind_its_stream(cluster, server):
+    agent = await cluster.spawn("openai", base_url=server.url("openai"), api_key="test-key")
+    server.script(Say(["w "] * 8000), "second")
+    with anyio.fail_after(10):
+        async with agent.stream("Go"):
+            assert (await asyncio.create_task(agent.ask("And?"))).text == "second"
+
+
+async def test_a_subscription_to_an_agent_that_has_ended_is_let_go(cluster, folder):
+    agent = await cluster.spawn("mock", subagents=["aide"])
+    turn = asyncio.create_task(agent.ask("delegate hold it"))
+    await until(lambda: kit.notes(folder))
+    [child] = await agent.children()
+    await child.subscribe(subscriber := lambda event: None, TurnFinished)
+    held = weakref.ref(subscriber)
+    del subscriber
+    (folder / "open").touch()
+    await turn
+    assert held() is None
+
+
+async def test_a_subscriber_that_meets_a_cancelled_future_stops_nothing(make_cluster):
+    (future := asyncio.Future()).cancel()
+    async with make_cluster(patience=5) as cluster:
+        agent = await cluster.spawn("mock")
+        await agent.subscribe(lambda event: future.result(), TurnStarted)
+        reply = await asyncio.wait_for(agent.ask("say hello"), 5)
+    assert reply.text == "done say hello"

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import anyio
 
-from retinue import ApiKey, Bearer, Route, StateError, StoredAgent, StoreError
+from retinue import ApiKey, Bearer, Route, StateError, StoredAgent
 from retinue.events import Event
 
 from .connection import connected
@@ -20,7 +20,7 @@ from .family import Family
 from .handle import RemoteAgent, handle_of
 from .keyring import Keyring
 from .link import Link
-from .options import check_id, check_spawn
+from .options import check_id, check_spawn, new_id
 from .protocol import Command, WorkerStatus, pack
 from .repeating import confirm_subscription, status_of
 from .subscriptions import RemoteSubscription, Subscribers
@@ -141,7 +141,7 @@ class Cluster:
         check_spawn(target, options, root=True)
         if options.get("runtime_id") is None:
             options.pop("runtime_id", None)
-        id = options.get("runtime_id", f"agent-{os.urandom(8).hex()}")
+        id = options.get("runtime_id", new_id())
         given = {"deps": options["deps"]} if "deps" in options else {}
         family = Family(id, self._link_of(id), Keyring(given))
         call = family.call("spawn_root", id, 0, target, **options)
@@ -169,11 +169,6 @@ class Cluster:
         options = dict(api_key=api_key, auth=auth, proxy_url=proxy_url, routes=routes, deps=deps)
         given = {name: value for name, value in options.items() if value is not None}
         agent = await handle_of(family := Family(runtime_id, link, Keyring(given)), runtime_id)
-        if agent.state.parent_id is not None:
-            raise StoreError(
-                "store.subagent",
-                f"{runtime_id!r} is a subagent: reach it by its root's children().",
-            )
         if self._family(runtime_id) is not None:  # another task was quicker
             return await self.agent(runtime_id)
         self._families[runtime_id] = family
@@ -209,7 +204,11 @@ class Cluster:
     async def delete(self, runtime_id: str) -> None:
         """Delete a stored agent and its descendants. Close it first."""
         family = Family(runtime_id, self._link_of(runtime_id), Keyring({}))
+        held = self._families.get(runtime_id)
         await family.call("delete", runtime_id, 0).result()
+        if held is not None:  # it was unloaded. Its secrets must not go to the next with its id
+            held.closed.add(runtime_id)
+            held.drop_closed()
 
 
 async def _all(work: Sequence[Any]) -> list[Any]:

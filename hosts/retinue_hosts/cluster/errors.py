@@ -1,6 +1,6 @@
 """What can go wrong on a cluster and not in one process."""
 
-from retinue import RetinueError, StateError
+from retinue import RetinueError, StateError, StoreError
 
 
 class ClusterError(RetinueError):
@@ -21,6 +21,12 @@ def is_lost(error: object) -> bool:
 
 def outside_the_block() -> StateError:
     return StateError("team.closed", "Use the cluster inside `async with Cluster(...) as cluster`.")
+
+
+def not_a_root(runtime_id: str) -> StoreError:
+    return StoreError(
+        "store.subagent", f"{runtime_id!r} is a subagent: reach it by its root's children()."
+    )
 
 
 def agent_closed(name: str) -> StateError:

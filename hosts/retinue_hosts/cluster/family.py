@@ -1,7 +1,10 @@
 """The driver's side of one tree of agents."""
 
+import asyncio
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
+
+from retinue import RuntimeState
 
 from .keyring import Keyring
 from .link import Call, Link
@@ -22,21 +25,31 @@ class Family:
         self.parents: dict[str, str] = {}
         self.closed: set[str] = set()
         self.subscriptions: dict[int, str] = {}  # to which agent
-        self.open_streams: dict[Call, object] = {}
+        self.closing: dict[str, asyncio.Event] = {}  # unusable, but their secrets are still needed
 
     def call(self, operation: str, id: str, version: int, *args: object, **options: object) -> Call:
         address = Address(self.root_id, id, version, self.keyring.packed())
         return self.link.call(operation, address, args, options)
 
+    def learn(self, state: RuntimeState) -> None:
+        self.keyring.confirm(state)
+        if state.parent_id is not None:
+            self.parents[state.runtime_id] = state.parent_id
+
     def is_closed(self, id: str | None) -> bool:
-        return id is not None and (id in self.closed or self.is_closed(self.parents.get(id)))
+        return id is not None and (
+            id in self.closed or id in self.closing or self.is_closed(self.parents.get(id))
+        )
+
+    def _has_ended(self, id: str | None) -> bool:
+        return id is not None and (id in self.closed or self._has_ended(self.parents.get(id)))
 
     def drop_closed(self) -> None:
         for subscription, id in list(self.subscriptions.items()):
-            if self.is_closed(id):
+            if self._has_ended(id):
                 del self.subscriptions[subscription]
                 self.link.subscribers.retire(subscription)
-        for id in list(filter(self.is_closed, [self.root_id, *self.parents])):
+        for id in list(filter(self._has_ended, [self.root_id, *self.parents])):
             self.keyring.forget(id)
             self.closed.add(id)  # in its own right, as its parent may be forgotten next
         for id in self.closed - {self.root_id, *self.members}:

@@ -1,5 +1,6 @@
 """The handle by which an application uses an agent on a worker."""
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, overload
@@ -7,14 +8,14 @@ from typing import Any, TypeVar, overload
 from retinue import Limits, Message, Reply, Route, RuntimeState, StateError, Usage
 from retinue.events import Event
 
-from .errors import agent_closed
+from .errors import agent_closed, is_lost
 from .family import Family
 from .link import Call
-from .options import check_spawn
+from .options import check_id, check_spawn, new_id
 from .protocol import Snapshot
 from .recovery import Asked, Turns, finished_reply, mark_of
 from .repeating import confirm_subscription, repeating
-from .stream import RemoteStream, release_reader
+from .stream import RemoteStream, stop_reading
 from .subscriptions import RemoteSubscription
 
 T = TypeVar("T")
@@ -35,9 +36,7 @@ class RemoteAgent:
         self._turns = Turns()
         self._turns.mark = mark_of(made_by)
         family.members[self.id] = self
-        family.keyring.confirm(self._state)
-        if self._state.parent_id is not None:
-            family.parents[self.id] = self._state.parent_id
+        family.learn(self._state)
 
     def __repr__(self) -> str:
         return f"<RemoteAgent {self.name!r} on worker {self.worker}>"
@@ -98,7 +97,7 @@ class RemoteAgent:
 
     def _queue(self, operation: str, asked: Asked | None, *args: object) -> Call:
         options = {"output": asked.output, "route": asked.route} if asked else {}
-        release_reader(self._family.open_streams)
+        stop_reading()
         self._turns.watch(call := self._call(operation, *args, **options), asked)
         return call
 
@@ -130,7 +129,7 @@ class RemoteAgent:
                     return Asked(lost.prompt, output, route)
                 if output is None and (reply := finished_reply(lost, call.value)):
                     return reply
-        return Asked(None, output, route)
+        return Asked(last.prompt if last and last.refused else None, output, route)
 
     @overload
     def stream(
@@ -150,7 +149,7 @@ class RemoteAgent:
             asked = await self._unfinished(output, route) if prompt is None else fresh
             return asked if isinstance(asked, Reply) else self._queue("stream", asked, asked.prompt)
 
-        return RemoteStream(self.id, begin, self._family.open_streams)
+        return RemoteStream(self.id, begin)
 
     async def update(self, target: Target = None, **changes: Any) -> RuntimeState:
         """Change the state atomically. Once this returns, the change is stored."""
@@ -204,10 +203,12 @@ class RemoteAgent:
         await self._queue("compact", None).result()
 
     async def embed(self, texts: Sequence[str], *, model: str | None = None) -> list[list[float]]:
+        stop_reading()
         vectors: list[list[float]] = await self._call("embed", texts, model=model).result()
         return vectors
 
     async def models(self) -> list[str]:
+        stop_reading()
         models: list[str] = await self._repeatable("models")
         return models
 
@@ -215,9 +216,14 @@ class RemoteAgent:
         """A child, on this agent's worker. `tools` and `subagents` are names from `Setup`."""
         self._require_open()
         check_spawn(target, options, root=False)
-        call = self._family.call("spawn", self.id, 0, target, options)
+        family, given_id = self._family, options.get("runtime_id")
+        id = new_id() if given_id is None else check_id(given_id)
+        call = family.call("spawn", self.id, 0, target, {**options, "runtime_id": id})
+        if id != family.root_id and (id not in family.parents or id in family.closed):
+            family.keyring.propose_child(self._state, id, target, options)
+            call.on_end.append(partial(_forget_if_refused, family, id))
         await call.result()
-        child = RemoteAgent(self._family, call)
+        child = RemoteAgent(family, call)
         self._family.closed.discard(child.id)
         return child
 
@@ -241,16 +247,28 @@ class RemoteAgent:
     async def close(self) -> None:
         """Stop this agent and its descendants. `cluster.agent` brings a root back."""
         family = self._family
+        while (closing := family.closing.get(self.id)) is not None:
+            await closing.wait()
         if family.is_closed(self.id):
             return
-        family.closed.add(self.id)
+        family.closing[self.id] = asyncio.Event()
         try:
             await self._repeatable("close")
+            family.closed.add(self.id)
         except StateError as error:
             if error.code not in ("agent.closed", "team.closed"):
                 raise
+            family.closed.add(self.id)
         finally:
+            if self.id == family.root_id:  # a child that failed to close is still in its tree
+                family.closed.add(self.id)
+            family.closing.pop(self.id).set()
             family.drop_closed()
+
+
+def _forget_if_refused(family: Family, child_id: str, spawning: Call) -> None:
+    if spawning.snapshot is None and not is_lost(spawning.error):
+        family.keyring.forget(child_id)
 
 
 async def handle_of(family: Family, runtime_id: str) -> RemoteAgent:
@@ -258,4 +276,7 @@ async def handle_of(family: Family, runtime_id: str) -> RemoteAgent:
     if (agent := family.members.get(runtime_id)) is not None:
         return agent
     call = await repeating(partial(family.call, "open", runtime_id, 0))
+    for state in call.value:
+        if state.runtime_id not in family.parents:
+            family.learn(state)
     return family.members.get(runtime_id) or RemoteAgent(family, call)

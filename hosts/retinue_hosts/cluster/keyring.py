@@ -1,13 +1,17 @@
 """A tree's secrets. The store has none, so the driver keeps them and sends them with each call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from retinue import Agent, Route, RuntimeState, StateRegistry
+from msgspec.structs import replace
+
+from retinue import Agent, Route, RuntimeState, StateError, StateRegistry
 
 from .protocol import pack, unpack
 
 Secrets = tuple[dict[str, Any], list[RuntimeState]]
+_ROUTING = ("provider", "api_key", "auth", "base_url", "proxy_url", "headers", "fallbacks")
 
 
 class Keyring:
@@ -32,13 +36,22 @@ class Keyring:
     def propose(self, runtime_id: str, target: Any, changes: Mapping[str, Any]) -> RuntimeState:
         """Keep an update's secrets before it is sent: it may be stored and its answer lost."""
         known = self._states[runtime_id]
-        registry = StateRegistry()
-        registry.add(known[-1])
-        state = registry.update(runtime_id, target, **changes)
-        pack(state)
-        known.append(state)
+        known.append(state := _updated(known[-1], target, changes))
         self._packed = None
         return state
+
+    def propose_child(
+        self, parent: RuntimeState, runtime_id: str, target: Any, options: Mapping[str, Any]
+    ) -> None:
+        """Likewise a child's. Stored with a key that nobody has, it would stop its tree loading."""
+        changes = {name: options[name] for name in _ROUTING if name in options}
+        for attempt in (target, None):  # a tier is no provider, and keeps the parent's
+            with suppress(StateError):  # what is wrong with it, the worker will say
+                state = replace(
+                    _updated(parent, attempt, changes), runtime_id=runtime_id, version=1
+                )
+                self._states[runtime_id], self._packed = [state], None
+                return
 
     def withdraw(self, state: RuntimeState) -> None:
         if known := self._states.get(state.runtime_id):
@@ -47,6 +60,13 @@ class Keyring:
     def forget(self, runtime_id: str) -> None:
         self._states.pop(runtime_id, None)
         self._packed = None
+
+
+def _updated(state: RuntimeState, target: Any, changes: Mapping[str, Any]) -> RuntimeState:
+    registry = StateRegistry()
+    registry.add(state)
+    pack(state := registry.update(state.runtime_id, target, **changes))
+    return state
 
 
 def restore_options(packed: bytes) -> tuple[dict[str, Any], list[RuntimeState]]:
@@ -58,16 +78,49 @@ def restore_options(packed: bytes) -> tuple[dict[str, Any], list[RuntimeState]]:
     return {**given, "routes": routes}, states
 
 
-def correct_secrets(agent: Agent, known: RuntimeState) -> None:
-    """`restore` matches secrets by their masks, and two keys or headers can share a mask."""
+def correct_secrets(
+    agent: Agent, known: Sequence[RuntimeState], parents: Sequence[tuple[Route, Route]] = ()
+) -> None:
+    """`restore` matches secrets by their masks, and two keys or headers can share a mask.
+
+    `parents` pairs each route of the parent, as it was restored, with its correction.
+    """
     state = agent.state
-    if state.version == known.version and _routes(state.masked()) == _routes(known.masked()):
+    restored = _routes(state)
+    if own := [other for other in known if other.runtime_id == agent.id]:
+        stored = [own[0], *(later for later in own[1:] if later.version <= state.version)]
+        right = [
+            _with_secrets(route, [r for s in reversed(stored) for r in _routes(s)[at : at + 1]])
+            for at, route in enumerate(restored)
+        ]
+    else:  # a task, which was restored with its parent's
+        right = [
+            _with_secrets(route, [new for old, new in parents if _secrets(old) == _secrets(route)])
+            for route in restored
+        ]
+    if tuple(right) != restored:
+        first, *fallbacks = right
         agent.update(
-            auth=known.auth,
-            headers=known.headers,
-            proxy_url=known.proxy_url,
-            fallbacks=known.fallbacks,
+            auth=first.auth, headers=first.headers, proxy_url=first.proxy_url, fallbacks=fallbacks
         )
+    for child in agent.children:
+        correct_secrets(child, known, list(zip(restored, right, strict=True)))
+
+
+def _with_secrets(route: Route, sources: Sequence[Route]) -> Route:
+    """Takes them from the first source that has the same endpoint, and a key that looks alike."""
+    seen = route.masked()
+    for source in sources:
+        mask = source.masked()
+        if (mask.provider, mask.base_url, mask.auth) == (seen.provider, seen.base_url, seen.auth):
+            proxy_url = (source if mask.proxy_url == seen.proxy_url else route).proxy_url
+            headers = route.headers and source.headers
+            return replace(route, auth=source.auth, headers=headers, proxy_url=proxy_url)
+    return route
+
+
+def _secrets(route: Route) -> tuple[object, ...]:
+    return route.auth, route.headers, route.proxy_url
 
 
 def _routes(state: RuntimeState) -> tuple[Route, ...]:

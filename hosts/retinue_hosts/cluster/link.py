@@ -23,6 +23,7 @@ from .protocol import (
     Request,
     Snapshot,
     Streamed,
+    Unlisten,
     pack,
     unpack,
 )
@@ -198,6 +199,8 @@ class Link:
     def _receive(self, report: Report) -> None:
         if isinstance(report, Heard):
             self.subscribers.deliver(report)
+        elif isinstance(report, Unlisten):
+            self.subscribers.retire(report.subscription)
         elif isinstance(report, Streamed):
             if (call := self._calls.get(report.call)) and call.on_event:
                 call.on_event(report.event)

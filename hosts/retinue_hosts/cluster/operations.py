@@ -7,7 +7,7 @@ from typing import Any
 
 import anyio
 
-from retinue import Agent, Limits, RetinueError, StateError, StoreError
+from retinue import Agent, Limits, RetinueError, RuntimeState, StateError, StoreError
 
 from .errors import agent_closed
 from .protocol import WINDOW, Address, Ended, Request, Snapshot, Streamed, pack, pack_error, unpack
@@ -15,7 +15,7 @@ from .relay import Relay
 from .residents import Residents, Tree
 
 _ON_THE_TEAM = ("stored", "export", "flush")
-_AWAITED = ("ask", "proceed", "rewind", "clear", "compact", "embed", "models", "close")
+_AWAITED = ("ask", "proceed", "rewind", "clear", "compact", "embed", "models")
 
 
 class Operation:
@@ -70,7 +70,10 @@ class Operation:
             if name == "delete":
                 async with tree.lock:
                     return await self._team.delete(tree.id)
-            await self._residents.load(tree, address.keyring, announce=name == "open")
+            async with tree.lock:
+                if name == "close" and address.runtime_id == tree.id:
+                    return await self._close_root(tree, address.keyring)
+                await self._residents.load(tree, address.keyring, announce=name == "open")
             if (agent := self._team.agents.get(address.runtime_id)) is None:
                 raise agent_closed(address.runtime_id)
             self._agent, self._version = agent, address.version
@@ -83,6 +86,20 @@ class Operation:
                     async with tree.lock:
                         await self._residents.unload(tree)
                 raise
+
+    async def _close_root(self, tree: Tree, keyring: bytes) -> None:
+        """Under the tree's lock, so that the next call loads it afresh."""
+        with suppress(StoreError):  # it is loaded only so that subscribers hear it close
+            await self._residents.load(tree, keyring, announce=False, wait=False)
+        if (root := self._residents.root_of(tree)) is not None:
+            self._agent = root
+            with anyio.CancelScope(shield=True):
+                await root.close()
+
+    async def _close(self, child: Agent) -> None:
+        parent = self._team.agents[str(child.state.parent_id)]
+        await child.close()
+        await parent.flush()  # its journal is the one that says who has left
 
     async def _spawn_root(self, tree: Tree, target: Any, options: Mapping[str, Any]) -> None:
         async with tree.lock:
@@ -106,9 +123,11 @@ class Operation:
             "cluster.agent(id), delete it, or spawn with another runtime_id.",
         )
 
-    async def _store_new(self, agent: Agent) -> None:
+    async def _store_new(self, agent: Agent, parent: Agent | None = None) -> None:
         try:
             await agent.flush()
+            if parent is not None:  # its journal is the one that says who has joined
+                await parent.flush()
         except BaseException:
             with suppress(RetinueError), anyio.CancelScope(shield=True):
                 await agent.close()
@@ -118,10 +137,14 @@ class Operation:
     async def _spawn(self, parent: Agent, target: Any, options: Mapping[str, Any]) -> None:
         self._agent = None
         options = self._residents.equipment.for_spawn(options, root=False)
-        await self._store_new(parent.spawn(target, **options))
+        await self._store_new(parent.spawn(target, **options), parent)
 
-    async def _open(self, agent: Agent) -> None:
-        """Loading it was all."""
+    async def _open(self, agent: Agent) -> list[RuntimeState]:
+        """Its descendants' states: the next load needs their secrets too."""
+        family = list(agent.children)
+        for member in family:
+            family += member.children
+        return [member.state for member in family]
 
     async def _history(self, agent: Agent) -> Any:
         return agent.history

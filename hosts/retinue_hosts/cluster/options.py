@@ -1,5 +1,6 @@
 """What `spawn` refuses on a cluster: whatever a reload could not bring back."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,10 @@ def check_spawn(target: object, options: Mapping[str, Any], *, root: bool) -> No
             raise StateError(
                 "update.unsupported", f"On a cluster, give {name} in Setup({name}=...)."
             )
+
+
+def new_id() -> str:
+    return f"agent-{os.urandom(8).hex()}"
 
 
 def check_id(runtime_id: object) -> str:

@@ -41,6 +41,8 @@ class Listen(Struct):
 
 
 class Unlisten(Struct):
+    """From a worker, it says that the agent has closed."""
+
     subscription: int
 
 
@@ -74,7 +76,7 @@ class Heard(Struct):
     event: Event
 
 
-Report = Ended | Streamed | Heard
+Report = Ended | Streamed | Heard | Unlisten
 
 
 class Address(Struct):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
-from retinue import Message, Reply, StateError, Usage
+from retinue import LimitError, Message, Reply, StateError, Usage
 
 from .errors import is_lost
 from .link import Call
@@ -18,6 +18,7 @@ class Asked:
     output: Any
     route: Any
     before: Mark | None = None  # None if it had to queue, so that where it began is unknown
+    refused: bool = False  # by a limit, so that the prompt waits for `proceed` and is not stored
 
 
 class Turns:
@@ -52,6 +53,8 @@ class Turns:
                 self.lost = asked
         elif call.snapshot is not None and not isinstance(call.error, StateError):
             self.lost, self.last = None, asked and Asked(None, asked.output, asked.route)
+            if asked and isinstance(call.error, LimitError) and asked.before == mark_of(call):
+                self.last = Asked(asked.prompt, asked.output, asked.route, refused=True)
             self.mark = None if self._pending else mark_of(call)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from retinue import Subscription
 from retinue.events import AgentClosed, Event, EventsDropped
 
-from .protocol import Heard, Listen, Report
+from .protocol import Heard, Listen, Report, Unlisten
 from .residents import Residents
 
 BACKLOG = 100_000  # reports not yet fetched, beyond which subscribers' events are dropped
@@ -84,6 +84,7 @@ class Relay:
         if isinstance(event, AgentClosed):
             for subscription in list(self._listeners.get(event.runtime_id, ())):
                 self.unlisten(subscription)
+                self.send(Unlisten(subscription))
 
     def _audience(self, event: Event, lineage: list[str]) -> Iterable[int]:
         for subject in (None, *lineage):

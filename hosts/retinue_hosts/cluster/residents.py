@@ -12,11 +12,13 @@ from retinue import Agent, Retinue, StoreError
 from retinue.events import Event, TurnFinished, TurnStarted
 
 from .equipment import Equipment
+from .errors import not_a_root
 from .keyring import correct_secrets, restore_options
 
 logger = logging.getLogger("retinue")
 
 _UNLOADS_AT_ONCE = 256
+_FIRST_PAUSE = 0.1
 
 
 class Tree:
@@ -76,35 +78,44 @@ class Residents:
             self._forget_if_gone(tree)
 
     def _forget_if_gone(self, tree: Tree) -> None:
-        if not tree.users and tree.id not in self.team.agents:
+        if not tree.users and self.root_of(tree) is None:
             del self._trees[tree.id]
 
-    async def load(self, tree: Tree, keyring: bytes, *, announce: bool) -> None:
-        async with tree.lock:
-            if tree.id in self.team.agents:
-                return
-            given, states = restore_options(keyring)
-            with tree.quietly(not announce):
-                await self._restore(tree.id, {**self.equipment.for_restore(), **given})
-                for state in states:
-                    if (agent := self.team.agents.get(state.runtime_id)) is not None:
-                        correct_secrets(agent, state)
+    def root_of(self, tree: Tree) -> Agent | None:
+        """None if it is not loaded, or if a caller gave a subagent's id as a root's."""
+        agent = self.team.agents.get(tree.id)
+        return agent if agent is not None and agent.state.parent_id is None else None
 
-    async def _restore(self, runtime_id: str, options: dict[str, object]) -> Agent:
+    async def load(self, tree: Tree, keyring: bytes, *, announce: bool, wait: bool = True) -> None:
+        """Call it with the tree's lock held."""
+        if self.root_of(tree) is not None:
+            return
+        if tree.id in self.team.agents:
+            raise not_a_root(tree.id)
+        given, states = restore_options(keyring)
+        options = {**self.equipment.for_restore(), **given}
+        with tree.quietly(not announce):
+            root = await self._restore(tree.id, options, self._patience if wait else 0)
+        with tree.quietly():
+            correct_secrets(root, states)
+
+    async def _restore(self, runtime_id: str, options: dict[str, object], patience: float) -> Agent:
         """A dead worker's hold lapses only once the database has noticed its death."""
-        deadline, pause = time.monotonic() + self._patience, 0.1
+        deadline, pause = time.monotonic() + patience, _FIRST_PAUSE
         while True:
             try:
                 return await self.team.restore(runtime_id, **options)  # type: ignore[arg-type]
             except StoreError as error:
                 if error.code != "store.busy" or time.monotonic() >= deadline:
                     raise
+            if pause == _FIRST_PAUSE and (await self.team.export(runtime_id))["state"]["parent_id"]:
+                raise not_a_root(runtime_id)
             await anyio.sleep(min(pause, deadline - time.monotonic()))
             pause = min(pause * 2, 2)
 
     async def unload(self, tree: Tree) -> None:
         """Call it with the tree's lock held."""
-        if (root := self.team.agents.get(tree.id)) is not None:
+        if (root := self.root_of(tree)) is not None:
             with tree.quietly(), anyio.CancelScope(shield=True):
                 try:
                     await root.close()

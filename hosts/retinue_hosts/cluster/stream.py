@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, Generic, Self, TypeVar
 
 from retinue import Reply, StateError
@@ -13,19 +14,16 @@ from .protocol import UNLIMITED, WINDOW, Credit
 
 T = TypeVar("T")
 
+# The streams whose `async with` block this code is in.
+_READING: ContextVar[tuple[Call, ...]] = ContextVar("retinue_cluster_reading", default=())
+
 
 class RemoteStream(Generic[T]):
     """As `retinue.TurnStream`. The worker sends only as much as the reader has room for."""
 
-    def __init__(
-        self,
-        runtime_id: str,
-        begin: Callable[[], Awaitable[Call | Reply[T]]],
-        open_streams: dict[Call, object],
-    ) -> None:
+    def __init__(self, runtime_id: str, begin: Callable[[], Awaitable[Call | Reply[T]]]) -> None:
         self._runtime_id = runtime_id
         self._begin: Callable[[], Awaitable[Call | Reply[T]]] | None = begin
-        self._open_streams = open_streams
         self._call: Call | None = None
         self._ready_made: Reply[T] | None = None
         self._events: deque[Event] = deque()
@@ -43,7 +41,6 @@ class RemoteStream(Generic[T]):
             return self
         self._call, call.on_event = call, self._receive
         call.on_end.append(self._finish)
-        self._open_streams[call] = asyncio.current_task()
         try:
             await self._arrived.wait()
         except asyncio.CancelledError:
@@ -51,9 +48,12 @@ class RemoteStream(Generic[T]):
             raise
         if not self._queued and call.error is not None:
             raise call.error
+        _READING.set((*_READING.get(), call))
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
+        # Not `reset`: an async generator may be closed in another context.
+        _READING.set(tuple(call for call in _READING.get() if call is not self._call))
         if self._call is not None and not self._call.ended.is_set():
             self._reported = True  # the caller chose to leave, and is owed no output
             await self._call.abandon()
@@ -65,7 +65,6 @@ class RemoteStream(Generic[T]):
         self._arrived.set()
 
     def _finish(self, call: Call) -> None:
-        self._open_streams.pop(call, None)
         self._arrived.set()
 
     def __aiter__(self) -> Self:
@@ -123,8 +122,8 @@ class _Text:
                 return event.text
 
 
-def release_reader(open_streams: dict[Call, object]) -> None:
-    """A reader that queues behind its own stream stops reading, so that stream must not wait."""
-    for call, reader in open_streams.items():
-        if reader is asyncio.current_task():
+def stop_reading() -> None:
+    """A reader is about to wait for something that its paused stream may be holding up."""
+    for call in _READING.get():
+        if not call.ended.is_set():
             call.link.send(Credit(call.id, UNLIMITED))

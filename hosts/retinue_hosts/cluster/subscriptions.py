@@ -58,7 +58,7 @@ class _Subscriber:
     def tell(self, event: Event) -> object:
         try:
             return self.fn(event)
-        except Exception:
+        except (Exception, asyncio.CancelledError):  # sync code cannot really be cancelled
             logger.exception("A subscriber failed on %s.", type(event).__name__)
             return None
 
