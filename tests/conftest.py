@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from pathlib import Path
@@ -17,6 +18,10 @@ _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 for name in list(os.environ):
     if _VENDOR_VARIABLE.fullmatch(name) or name.lower() in _PROXY_VARIABLES:
         del os.environ[name]
+
+
+# With the SDKs imported, a full collection is slow, and the default makes many of them.
+gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -62,7 +62,7 @@ def open_turn(turn: "Turn") -> None:
 
 
 def close_open_step(actor: Actor) -> None:
-    """Give a result to each call that a crash or a failure left without one."""
+    """Give a result to each call that a crash left without one."""
     if (step := actor.history.step) is not None:
         for index in step.unanswered():
             actor.record(CallFinished(index, step.result(index)))

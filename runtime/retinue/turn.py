@@ -17,7 +17,7 @@ from .context.system_prompt import system_prompt
 from .errors import LimitError, OutputError, ProviderError, RetinueError
 from .events import TurnFinished, TurnStarted
 from .limits import check_count, reached, tightest
-from .opening import add_notes, close_open_step, open_turn
+from .opening import add_notes, open_turn
 from .output import Output
 from .reply import Reply, StopReason
 from .store.records import Appended
@@ -71,7 +71,6 @@ class Turn(Ticket):
             reply = await self._loop_in_time()
             await self._save()
         except BaseException as error:
-            close_open_step(actor)
             self._fail(error)
             await self._save()
             raise

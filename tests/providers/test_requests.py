@@ -63,8 +63,9 @@ async def test_a_history_may_open_with_a_call(target, spawn, server):
 
 async def test_lone_surrogates_never_reach_the_body(target, spawn, server):
     def broken() -> str:
-        """Returns \udc80."""
         return "a\udc80b"
+
+    broken.__doc__ = "Returns \udc80."  # Python 3.13 cannot compile it as a docstring
 
     server.script(Call("broken"))
     await spawn(target, instructions="x\ud83d", tools=[broken]).ask("y\udc00")

@@ -38,6 +38,8 @@ class Subagent:
             isinstance(text, str) and text.strip() for text in (self.name, self.description)
         ):
             raise StateError("subagents.invalid", "Give a Subagent a name and a description.")
+        if not self.name.isprintable():
+            raise StateError("subagents.invalid", "Give a Subagent's name as one line of text.")
         for field in ("tools", "subagents"):
             object.__setattr__(self, field, listed(getattr(self, field), field))
         # Fail here, and not later in the middle of a model's turn.

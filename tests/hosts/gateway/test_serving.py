@@ -112,26 +112,48 @@ async def wave(url, server, number):
         await calls
 
 
-def test_500_callers_keep_their_keys_apart_and_leave_no_memory_behind(launch, server):
+# Resident memory depends on the allocator's luck, so the server counts its live blocks on request.
+BLOCK_COUNTER = """
+import gc, pathlib, signal, sys
+
+def count(*_):
+    gc.collect()
+    pathlib.Path(__file__).with_name("blocks").write_text(f"{sys.getallocatedblocks()}.")
+
+signal.signal(signal.SIGUSR1, count)
+"""
+
+
+def test_500_callers_keep_their_keys_apart_and_leave_no_memory_behind(
+    launch, server, tmp_path, until
+):
+    def level():
+        (report := tmp_path / "blocks").write_text("")
+        process.send_signal(signal.SIGUSR1)
+        until(lambda: report.read_text().endswith("."))
+        return int(report.read_text()[:-1]), round(memory().rss / 2**20, 1)
+
+    (tmp_path / "sitecustomize.py").write_text(BLOCK_COUNTER)
     providers = [f"--provider={name}" for name in PROVIDERS]
-    process = launch("--hosted", *providers)
+    process = launch("--hosted", *providers, PYTHONPATH=str(tmp_path))
     memory = psutil.Process(process.pid).memory_info
     server.respond = lambda seen: Say(seen.prompt, hang_after=0)
     server.script(*["Warm."] * 4)
     for name in PROVIDERS:  # loads each adapter and the price list
         httpx2.post(process.url + CHAT, json=HELLO | {"model": name}, headers={"x-ai-key": "k"})
     server.requests.clear()
-    levels = [memory().rss / 2**20]
+    levels = [level()]
     for number in range(WAVES):
         asyncio.run(wave(process.url, server, number))
-        levels.append(memory().rss / 2**20)
-    print("MiB resident before, and after each wave:", [round(level, 1) for level in levels])
+        until(lambda: server.connections < 70)
+        levels.append(level())
+    print("Live blocks and resident MiB, before and after each wave:", levels)
     assert (len(server.requests), server.peak_active) == (WAVES * CALLERS, CALLERS)
     for seen in server.requests:
         assert seen.key == f"sk-secret-{seen.prompt}" and seen.prompt.startswith(f"{seen.wire}/")
         assert "cookie" not in seen.headers
-    # The first wave sizes the allocator's arenas, which the second must reuse.
-    assert levels[-1] - levels[1] < 2
+    # An agent or a connection left behind would be well over ten blocks.
+    until(lambda: level()[0] - levels[0][0] < 10 * WAVES * CALLERS)
 
     server.script(Fail(401, "The key sk-secret-echoed is wrong."))
     headers = {"x-ai-key": "sk-secret-echoed"}

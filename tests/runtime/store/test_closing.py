@@ -1,9 +1,14 @@
 import anyio
 import pytest
 
-from retinue import Approve, StoreError, Subagent, tool
+from retinue import Approve, StateError, StoreError, Subagent, tool
 from retinue.events import ApprovalRequested
+from retinue.mcp import McpServer
 from retinue.testing import Call, Script
+
+
+async def never_answer(request):
+    await anyio.sleep_forever()
 
 
 async def test_leaving_the_team_suspends_a_subagent_that_waits_for_approval(tmp_path):
@@ -24,7 +29,7 @@ async def test_leaving_the_team_suspends_a_subagent_that_waits_for_approval(tmp_
             "mock",
             runtime_id="lead",
             subagents=clerks,
-            approver=lambda request: anyio.sleep_forever(),
+            approver=never_answer,
         )
         group.start_soon(lead.ask, "Go.")
         await asked.wait()
@@ -35,3 +40,25 @@ async def test_leaving_the_team_suspends_a_subagent_that_waits_for_approval(tmp_
         assert lead.unfinished
         await lead.proceed()
         assert (refunds, lead.history[-2].text, lead.unfinished) == ([1], "done", False)
+
+
+async def test_a_proceed_that_fails_early_keeps_the_pending_approval(tmp_path):
+    @tool(approval=True)
+    def refund():
+        return "refunded"
+
+    script, store = Script(Call("refund"), then="done"), tmp_path / "agents.db"
+    async with anyio.create_task_group() as group, script.team(store=store) as team:
+        asked = anyio.Event()
+        team.subscribe(lambda event: asked.set(), ApprovalRequested)
+        agent = team.spawn("mock", runtime_id="a", tools=[refund], approver=never_answer)
+        group.start_soon(agent.ask, "Go.")
+        await asked.wait()
+    async with script.team(store=store) as team:
+        down = McpServer("down", command=str(tmp_path / "absent"))
+        agent = await team.restore("a", tools=[refund, down], approver=lambda request: Approve())
+        with pytest.raises(StateError):
+            await agent.proceed()
+        agent.tools = [refund]
+        await agent.proceed()
+        assert agent.history[-2].text == "refunded"
