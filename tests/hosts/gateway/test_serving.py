@@ -145,15 +145,14 @@ def test_500_callers_keep_their_keys_apart_and_leave_no_memory_behind(
     levels = [level()]
     for number in range(WAVES):
         asyncio.run(wave(process.url, server, number))
-        until(lambda: server.connections < 70)
+        # An agent or a connection left behind would be well over ten blocks.
+        until(lambda: level()[0] - levels[0][0] < 10 * CALLERS)
         levels.append(level())
     print("Live blocks and resident MiB, before and after each wave:", levels)
     assert (len(server.requests), server.peak_active) == (WAVES * CALLERS, CALLERS)
     for seen in server.requests:
         assert seen.key == f"sk-secret-{seen.prompt}" and seen.prompt.startswith(f"{seen.wire}/")
         assert "cookie" not in seen.headers
-    # An agent or a connection left behind would be well over ten blocks.
-    until(lambda: level()[0] - levels[0][0] < 10 * WAVES * CALLERS)
 
     server.script(Fail(401, "The key sk-secret-echoed is wrong."))
     headers = {"x-ai-key": "sk-secret-echoed"}
