@@ -1,20 +1,27 @@
+import asyncio
 import json
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
+import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 import anyio
 import psutil
 import pytest
+import trustme
 
 from retinue import Approve, Deny, StateError, Subagent, load_subagents
 from retinue.mcp import McpServer
 from retinue.testing import Call, Script
 from support import vendors
+from support.proxy import Proxy
+from support.waiting import until
 
 SUPPORT = Path(__file__).parents[1] / "support"
 SDK_SERVER = SUPPORT / "mcp_server.py"
@@ -54,27 +61,42 @@ async def together(fn, agents):
 
 
 class HttpServer:
-    port = 0
+    def __init__(self, parent, pem=""):
+        self._parent, self._pem, self.port = parent, pem, 0
 
     def start(self):
-        command = [sys.executable, SDK_SERVER, str(self.port)]
-        self.process = subprocess.Popen(command, stdout=subprocess.PIPE)
-        self.port = int(self.process.stdout.readline())
-        self.url = f"http://127.0.0.1:{self.port}/mcp"
+        print(self.port, self._pem, file=self._parent.stdin, flush=True)
+        self.port, pid = map(int, self._parent.stdout.readline().split())
+        self.process = psutil.Process(pid)
+        self.url = f"http{'s' if self._pem else ''}://127.0.0.1:{self.port}/mcp"
+        return self
 
     def stop(self):
-        self.process.kill()
-        self.process.communicate()
+        with suppress(psutil.NoSuchProcess):
+            self.process.kill()
+            self.process.wait(20)
+
+    __enter__ = start
+
+    def __exit__(self, *raised):
+        self.stop()
 
 
 @pytest.fixture(scope="module")
-def http():
-    server = HttpServer()
-    server.start()
-    yield server
-    server.stop()
+def forker():
+    command, pipe = [sys.executable, SDK_SERVER, "--http"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process:
+        yield process
 
 
+@pytest.fixture(scope="module")
+def http(forker):
+    with HttpServer(forker) as server:
+        yield server
+
+
+# The SDK's server is slow to start. On trio, the small one is killed and recovers further down.
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_two_tenants_over_stdio_and_a_killed_server_recovers(tmp_path, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "the-operators-key")
     ledger = tmp_path / "ledger"
@@ -162,6 +184,49 @@ async def test_a_call_that_times_out_leaves_the_connection_usable(http):
         assert (await call(agent, "s_echo", n=1)).text == 'echo {"n": 1}'
 
 
+async def test_http_follows_the_agents_proxy_and_keeps_its_session(http, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "*")
+    source = McpServer("s", url=http.url, headers={"X-Lost-Session": "404"})
+    with Proxy("user", SECRET) as first, Proxy() as second:
+        async with obedient().team() as team:
+            agent = team.spawn("mock", tools=[source], proxy_url=first.url)
+            assert (await whoami(agent))["peer"] in first.upstream_ports
+            agent.update(proxy_url=second.url)
+            assert (await whoami(agent))["peer"] in second.upstream_ports
+            agent.update(proxy_url=first.url.replace(SECRET, "wrong"))
+            assert "HTTP 407" in (await call(agent, "s_whoami")).text
+    sessions = [seen.headers.get("mcp-session-id") for seen in first.seen + second.seen]
+    assert sessions[-1] and len(set(filter(None, sessions))) == 1
+
+
+async def test_a_shared_connection_never_bypasses_an_agents_proxy(http, monkeypatch):
+    source = McpServer("s", url=http.url)
+    with Proxy() as own, Proxy() as ambient:
+        monkeypatch.setenv("HTTP_PROXY", ambient.url)
+        async with obedient().team() as team:
+            async with source.connect() as tools:
+                plain = team.spawn("mock", tools=tools)
+                assert (await whoami(plain))["peer"] in ambient.upstream_ports
+                refused = await call(plain.spawn(tools=tools, proxy_url=own.url), "s_whoami")
+                assert refused.outcome == "error" and "connect(proxy_url=)" in refused.text
+            async with source.connect(proxy_url=own.url) as tools:
+                agent = team.spawn("mock", tools=tools, proxy_url=own.url)
+                assert (await whoami(agent))["peer"] in own.upstream_ports
+
+
+async def test_https_trusts_the_certificates_given(forker, team):
+    authority = trustme.CA()
+    trusting = ssl.create_default_context(cadata=authority.cert_pem.bytes().decode())
+    chain = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    with chain.tempfile() as pem, HttpServer(forker, pem) as https, Proxy() as proxy:
+        tools = [McpServer("s", url=https.url)]
+        with pytest.raises(StateError, match=r"(?i)certificate"):
+            await team.spawn("mock", tools=tools).ask("go")
+        async with tools[0].connect(proxy_url=proxy.url, ssl_context=trusting) as offered:
+            assert await offered[1]() == "echo {}"
+        assert {seen.method for seen in proxy.seen} == {"CONNECT"}
+
+
 async def pid_of(agent):
     return int((await call(agent, "s_pid")).text)
 
@@ -189,11 +254,77 @@ async def test_a_program_can_share_one_connection_and_it_reconnects_once():
         assert "is closed" in (await call(agents[0], "s_pid")).text
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_server_that_outstays_its_input_is_killed(anyio_backend):
+@pytest.fixture
+def impatience(monkeypatch):
+    for name in ("PROCESS_TERMINATION_TIMEOUT", "FORCE_KILL_TIMEOUT"):
+        monkeypatch.setattr(f"mcp.client.stdio.{name}", 0.02)
+
+
+async def test_a_server_that_outstays_its_input_is_killed(impatience):
     async with obedient().team() as team:
         pid = await pid_of(team.spawn("mock", tools=[small("--linger")]))
     assert not psutil.pid_exists(pid)
+
+
+def with_a_child(folder, *args):
+    """A server that starts a process, and leaves both pids in `folder`."""
+    program = ["-c", 'sleep 20 & : > $!; : > $$; exec "$@"', "sh", sys.executable]
+    return McpServer("s", command="sh", args=[*program, *small(*args).args], cwd=folder)
+
+
+def living(folder):
+    found = []
+    for pid in map(int, os.listdir(folder)):
+        with suppress(psutil.NoSuchProcess):
+            found += [pid] if psutil.Process(pid).status() != "zombie" else []
+    return found
+
+
+async def hold(source, connected):
+    async with source.connect():
+        connected.set()
+        await anyio.sleep_forever()
+
+
+async def cancel_until_done(task):
+    while task.cancel():
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_native_cancels_at_any_step_end_the_process_group(impatience, tmp_path):
+    source = with_a_child(tmp_path, "--linger")
+    task = asyncio.create_task(hold(source, connected := anyio.Event()))
+    await connected.wait()
+    await cancel_until_done(task)
+    await until(lambda: not living(tmp_path), 5)
+
+    for steps in range(8):
+        task = asyncio.create_task(hold(source, anyio.Event()))
+        while not any(other.get_name() == "retinue mcp" for other in asyncio.all_tasks()):
+            await asyncio.sleep(0)
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        time.sleep(0.02)  # a busy loop, while the server gets ahead
+        await cancel_until_done(task)
+        await until(lambda: not living(tmp_path), 5)
+    assert len(os.listdir(tmp_path)) > 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("args", [(), ("--linger",)])
+async def test_nothing_is_left_by_a_server_that_exits_or_a_loop_that_stops(tmp_path, args):
+    async def leave_during_the_clean_up():
+        connected = anyio.Event()
+        task = asyncio.create_task(hold(with_a_child(tmp_path, *args), connected))
+        await connected.wait()
+        assert len(living(tmp_path)) == 2
+        task.cancel()
+        await asyncio.wait([task], timeout=0.2)
+
+    await anyio.to_thread.run_sync(lambda: asyncio.run(leave_during_the_clean_up()))
+    await until(lambda: not living(tmp_path), 5)
 
 
 async def test_an_error_in_a_shared_block_arrives_as_itself():

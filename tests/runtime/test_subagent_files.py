@@ -1,6 +1,7 @@
 import pytest
 
 from retinue import StateError, load_subagents, tool
+from retinue.mcp import McpServer
 from retinue.testing import Call, Script
 
 TOOLS = [tool(lambda: "ok", name=name) for name in ("read", "grep", "bash")]
@@ -62,6 +63,24 @@ def test_a_file_loads_however_it_was_saved(tmp_path, encoding, newline):
 )
 def test_tools_are_read_in_each_form(load, lines, names):
     assert [item.name for item in load(f"description: D.\n{lines}").tools] == names.split()
+
+
+@pytest.mark.parametrize(
+    ("lines", "names"),
+    [
+        ("tools: Read, Glob, LS, Grep", "read_file list_files search_files"),
+        ("tools: Write, Edit, MultiEdit", "write_file edit_file"),
+        ("tools: Bash", "bash"),
+        ("disallowedTools: Write, Edit, Bash, Glob", "read_file search_files hub"),
+        ("tools: Read, hub\ndisallowedTools: hub_delete", "read_file"),
+        ("tools: Read, hub\ndisallowedTools: mcp__hub__delete", "read_file"),
+    ],
+)
+def test_other_names_for_a_tool_give_it_and_take_it_away(tmp_path, lines, names):
+    given = "read_file list_files search_files write_file edit_file run_shell bash"
+    tools = [*(tool(lambda: "", name=n) for n in given.split()), McpServer("hub", command="hub")]
+    (tmp_path / "a.md").write_text(f"---\ndescription: D.\n{lines}\n---\n")
+    assert [item.name for item in load_subagents(tmp_path, tools)[0].tools] == names.split()
 
 
 @pytest.mark.parametrize(

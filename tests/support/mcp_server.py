@@ -1,6 +1,7 @@
-"""An MCP server built on the official SDK: `python mcp_server.py [PORT]`, over stdio with no port.
+"""An MCP server built on the official SDK: `python mcp_server.py [--http]`. Two tools a page.
 
-Over HTTP it prints its port once it listens. It lists two tools a page.
+With `--http`, each line of input is "PORT [PEM FILE]" and forks a server, which prints its port and
+pid once it listens. Forking spares each restart the SDK's slow import.
 """
 
 import base64
@@ -12,6 +13,7 @@ import sys
 from pathlib import Path
 
 import anyio
+import uvicorn
 from mcp import types
 from mcp.server import Server
 from mcp.server.stdio import stdio_server
@@ -42,7 +44,7 @@ async def call_tool(context, params):
         case "whoami":
             tenant = headers.get("x-tenant") or os.environ.get("TENANT")
             facts = dict(pid=os.getpid(), tenant=tenant, secret=secret, env=list(os.environ))
-            facts["cwd"] = os.getcwd()
+            facts |= dict(cwd=os.getcwd(), peer=context.request and context.request.client.port)
             return result(content=[text(json.dumps(facts))], structured_content=facts)
         case "crash":
             with Path(arguments["ledger"]).open("a") as ledger:
@@ -81,18 +83,24 @@ def with_older_ways(app):
     return serve
 
 
-async def main():
-    server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
-    if len(sys.argv) == 1:
-        async with stdio_server() as streams:
-            return await server.run(*streams, server.create_initialization_options())
-    import uvicorn
-
-    listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
-    print(listener.getsockname()[1], flush=True)
-    config = uvicorn.Config(with_older_ways(server.streamable_http_app()), log_level="critical")
-    await uvicorn.Server(config).serve([listener])
+async def serve_stdio():
+    async with stdio_server() as streams:
+        await server.run(*streams, server.create_initialization_options())
 
 
-if __name__ == "__main__":
-    anyio.run(main)
+def serve_http(port, pem=None):
+    listener = socket.create_server(("127.0.0.1", int(port)))
+    print(listener.getsockname()[1], os.getpid(), flush=True)
+    app = with_older_ways(server.streamable_http_app())
+    uvicorn.Server(uvicorn.Config(app, log_level="critical", ssl_certfile=pem)).run([listener])
+
+
+server = Server("test", on_list_tools=list_tools, on_call_tool=call_tool)
+if "--http" in sys.argv:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none lingers as a zombie
+    for line in sys.stdin:
+        if os.fork() == 0:
+            serve_http(*line.strip().split(maxsplit=1))
+            os._exit(0)
+else:
+    anyio.run(serve_stdio)

@@ -1,12 +1,16 @@
 """A line to a server that outlasts the server's deaths, by opening one session after another."""
 
+from collections.abc import Callable
 from contextvars import Context
+from functools import partial
+from ssl import SSLContext
 from typing import Any
 
 from anyio.abc import TaskGroup
 from mcp import ConnectionClosedError, SessionNotFoundError, types
 
 from ..errors import StateError
+from ..turn_queue import current_call
 from .redaction import Redactor
 from .results import Piece, pieces_of
 from .server import McpServer
@@ -18,10 +22,18 @@ class McpError(Exception):
 
 
 class Line:
-    def __init__(self, server: McpServer, group: TaskGroup) -> None:
+    def __init__(
+        self,
+        server: McpServer,
+        group: TaskGroup,
+        proxy_url: Callable[[], str | None],
+        ssl_context: SSLContext | None,
+    ) -> None:
         self._server = server
         self._group = group
-        self._redactor = Redactor(server)
+        self._proxy_url = proxy_url
+        self._redactor = Redactor(server, proxy_url)
+        self._new_session = partial(Session, server, self._redactor, proxy_url, ssl_context)
         self._session: Session | None = None
         self._closed = False
 
@@ -31,7 +43,7 @@ class Line:
 
     async def _settled_session(self) -> Session:
         if self._session is None or self._session.retired:
-            self._session = Session(self._server, self._redactor)
+            self._session = self._new_session()
             self._group.create_task(self._session.run(), name="retinue mcp", context=Context())
         session = self._session
         await session.settled.wait()
@@ -58,10 +70,21 @@ class Line:
         media = [piece for piece in pieces if not isinstance(piece, str)]
         return [text, *media] if media else text
 
+    def _bypasses_callers_proxy(self) -> bool:
+        """Only a shared connection can, as an agent's own follows its state."""
+        call = current_call()
+        wanted = call.ticket.actor.state.proxy_url if call and self._server.url else None
+        return wanted is not None and wanted != self._proxy_url()
+
     async def _send(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
         server = f"the MCP server {self._server.name!r}"
         if self._closed:
             raise McpError(f"The connection to {server} is closed. The call did not run.")
+        if self._bypasses_callers_proxy():
+            raise McpError(
+                f"The shared connection to {server} does not go through this agent's proxy: open "
+                "it with connect(proxy_url=). The call did not run."
+            )
         session = await self._settled_session()
         if session.client is None:
             raise McpError(f"Cannot reach {server} ({session.failure}). The call did not run.")

@@ -9,7 +9,7 @@ from mcp import types
 
 from ..errors import StateError
 from ..tools.definition import Tool, tool
-from .server import Approval, McpServer
+from .server import Approval, McpServer, prefix_of
 
 Caller = Callable[[str, dict[str, Any]], Awaitable[object]]
 
@@ -18,8 +18,7 @@ _LONGEST_NAME = 64
 
 def offer(server: McpServer, listing: Sequence[types.Tool], call: Caller) -> list[Tool]:
     listed = {item.name: item for item in listing}
-    prefix = f"{server.name}_" if server.prefix is None else server.prefix
-    names, approvals = valid_names(prefix, listed), _approvals(server, listed)
+    names, approvals = _valid_names(prefix_of(server), listed), _approvals(server, listed)
     chosen = listed if server.only is None else [_known(server, n, listed) for n in server.only]
     return [
         tool(
@@ -34,7 +33,7 @@ def offer(server: McpServer, listing: Sequence[types.Tool], call: Caller) -> lis
     ]
 
 
-def valid_names(prefix: str, originals: Iterable[str]) -> dict[str, str]:
+def _valid_names(prefix: str, originals: Iterable[str]) -> dict[str, str]:
     """Names that every vendor accepts. They do not depend on the order of the listing."""
     names: dict[str, str] = {}
     taken = set()

@@ -1,6 +1,7 @@
 """Keeps what a server was given in confidence out of what it says back."""
 
 import re
+from collections.abc import Callable
 from urllib.parse import parse_qsl, urlsplit
 
 from retinue_providers.secrecy import hide, proxy_secrets, scrub, unmistakable
@@ -11,7 +12,8 @@ _SECRET_NAME = re.compile(r"(?i)key|token|secret|passw|auth|credential|(\b|_)pat
 
 
 class Redactor:
-    def __init__(self, server: McpServer) -> None:
+    def __init__(self, server: McpServer, proxy_url: Callable[[], str | None]) -> None:
+        self._proxy_url = proxy_url
         url = urlsplit(server.url or "")
         args = [*map(str, server.args)]
         named = [*(server.env or {}).items(), *parse_qsl(url.query)]
@@ -31,7 +33,7 @@ class Redactor:
         self._all = [*certain, *(value for _, value in named)]
 
     def error(self, text: str) -> str:
-        return scrub(text, self._all)
+        return scrub(text, [*self._all, *proxy_secrets(self._proxy_url())])
 
     def result(self, text: str) -> str:
         """Spares settings such as a root folder, without which the result would be useless."""

@@ -7,16 +7,20 @@ from contextlib import asynccontextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import anyio
 import anyio.to_thread
 
+from retinue_providers.checks import check_proxy_url
 from retinue_providers.secrecy import Headers
 
 from ..errors import StateError
-from ..tools.definition import Tool, ToolSource
+from ..tools.definition import ProxyUrl, Tool, ToolSource
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 Approval = bool | Callable[[Mapping[str, Any]], bool]
 
@@ -74,8 +78,14 @@ class McpServer(ToolSource):
         return f"<McpServer {self.name!r} over {'HTTP' if self.url else 'stdio'}>"
 
     @asynccontextmanager
-    async def connect(self) -> AsyncIterator[Sequence[Tool]]:
-        """One connection and its tools. Give these to several agents to share it on purpose."""
+    async def connect(
+        self, *, proxy_url: ProxyUrl = None, ssl_context: "SSLContext | None" = None
+    ) -> AsyncIterator[Sequence[Tool]]:
+        """One connection and its tools. Give these to several agents to share it on purpose.
+
+        Both options are for HTTP. A function as `proxy_url` is asked before each request.
+        """
+        fixed = None if callable(proxy_url) else check_proxy_url(proxy_url)
         # The SDK takes a second or two to import, which would stall every other agent.
         await anyio.to_thread.run_sync(import_module, f"{__package__}.line")
         from .line import Line
@@ -83,7 +93,9 @@ class McpServer(ToolSource):
 
         failure = None
         async with anyio.create_task_group() as group:
-            line = Line(self, group)
+            line = Line(
+                self, group, proxy_url if callable(proxy_url) else lambda: fixed, ssl_context
+            )
             try:
                 yield offer(self, await line.listing(), line.call)
             except anyio.get_cancelled_exc_class():
@@ -94,6 +106,10 @@ class McpServer(ToolSource):
                 line.close()
         if failure is not None:
             raise failure
+
+
+def prefix_of(server: McpServer) -> str:
+    return f"{server.name}_" if server.prefix is None else server.prefix
 
 
 def narrowed(server: Any, names: Iterable[Any]) -> McpServer:

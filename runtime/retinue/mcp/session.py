@@ -3,17 +3,21 @@
 import math
 import os
 import shutil
+import ssl
 import tempfile
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any, TextIO
 
 import anyio
 import anyio.to_thread
 import httpx2
-from mcp import Client, StdioServerParameters, stdio_client, types
+from mcp import Client, StdioServerParameters, types
 from mcp.client.streamable_http import streamable_http_client
 
 from ..tools.results import describe
+from .network import Network
+from .process import stdio_transport
 from .redaction import Redactor
 from .server import McpServer
 
@@ -24,7 +28,13 @@ _LOG_SHOWN = 600
 
 
 class Session:
-    def __init__(self, server: McpServer, redactor: Redactor) -> None:
+    def __init__(
+        self,
+        server: McpServer,
+        redactor: Redactor,
+        proxy_url: Callable[[], str | None],
+        ssl_context: ssl.SSLContext | None,
+    ) -> None:
         self.client: Client | None = None
         self.listing: list[types.Tool] = []
         self.failure = "it was closed"
@@ -34,8 +44,10 @@ class Session:
         self.scope = anyio.CancelScope(deadline=anyio.current_time() + server.start_timeout)
         self._server = server
         self._redactor = redactor
+        self._proxy_url = proxy_url
+        self._ssl_context = ssl_context
         self._log: TextIO | None = None
-        self._status = 0
+        self._network: Network | None = None
 
     async def run(self) -> None:
         server = self._server
@@ -78,23 +90,21 @@ class Session:
         parameters = StdioServerParameters(
             command=command, args=[*map(str, server.args)], env=dict(server.env or {}), cwd=cwd
         )
-        return stdio_client(parameters, self._log)
+        return stdio_transport(parameters, self._log)
 
     async def _http(self, resources: AsyncExitStack) -> Any:
-        async def note_status(response: httpx2.Response) -> None:
-            if response.request.method == "POST":
-                self._status = response.status_code
-
-        def build() -> httpx2.AsyncClient:  # which loads certificates from the disk
-            return httpx2.AsyncClient(
-                headers=dict(self._server.headers or {}),
-                timeout=httpx2.Timeout(30, read=None, pool=None),
-                event_hooks={"response": [note_status]},
-            )
-
+        if (context := self._ssl_context) is None:  # loading certificates would stall the loop
+            context = await anyio.to_thread.run_sync(httpx2.create_ssl_context)
+        self._network = Network(self._proxy_url, context)
+        client = httpx2.AsyncClient(
+            headers=dict(self._server.headers or {}),
+            timeout=httpx2.Timeout(30, read=None, pool=None),
+            transport=self._network,
+            trust_env=False,
+        )
         return streamable_http_client(
             self._server.url or "",
-            http_client=await resources.enter_async_context(await anyio.to_thread.run_sync(build)),
+            http_client=await resources.enter_async_context(client),
             max_sse_event_size=_LARGEST_EVENT,
             keep_open_on_network_error=True,
         )
@@ -102,7 +112,7 @@ class Session:
     @property
     def turned_away(self) -> bool:
         """A restarted server should answer an old session with 404, and many answer 400."""
-        return self._status >= 400
+        return self._network is not None and self._network.status >= 400
 
     def trim_log(self) -> None:
         if (log := self._log) and not log.closed and os.fstat(log.fileno()).st_size > _LOG_KEPT:
@@ -113,8 +123,10 @@ class Session:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         text = self._redactor.error(describe(error))
-        if self.turned_away:
-            return f"{text}; HTTP {self._status}"
+        if (network := self._network) and self.turned_away:
+            return f"{text}; HTTP {network.status}"
+        if network and network.trouble:
+            return f"{text}; {self._redactor.error(network.trouble)}"
         if (log := self._log) and not log.closed:
             log.seek(max(os.fstat(log.fileno()).st_size - _LOG_KEPT, 0))
             if said := " ".join(self._redactor.error(log.read()).split()):

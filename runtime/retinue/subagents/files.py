@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -30,6 +30,7 @@ _ALIASES = {
     "grep": "search_files",
     "write": "write_file",
     "edit": "edit_file",
+    "multiedit": "edit_file",
     "bash": "run_shell",
 }
 _NO_TOOL = ("none", "null", "~")
@@ -126,8 +127,8 @@ def _names(entry: Entry) -> list[str]:
     return [] if text.lower() in _NO_TOOL else re.findall(r"[^\s,;(]+(?:\([^)]*\))?", text)
 
 
-def _find(name: str, given: list[Given]) -> tuple[Given, str | None] | None:
-    """What a name refers to, and for `mcp__server__tool` the server's own name for the tool."""
+def _find(name: str, given: list[Given]) -> Iterator[tuple[Given, str | None]]:
+    """What a name may mean, best first, each with the `tool` of an `mcp__server__tool`."""
     wanted: list[tuple[str, str | None]] = [(name, None)]
     if match := re.fullmatch(r"(?i)mcp__(.+?)(?:__(.+))?", name):
         wanted.append((match[1], None if match[2] == "*" else match[2]))
@@ -136,15 +137,16 @@ def _find(name: str, given: list[Given]) -> tuple[Given, str | None] | None:
     for spelling, part in wanted:
         for fold in (str, str.casefold):
             for item in given:
-                if fold(item.name) == fold(spelling) and (part is None or _is_mcp(item)):
-                    return item, part
-    return None
+                fits = part is None or _prefix(item) is not None
+                if fits and fold(item.name) == fold(spelling):
+                    yield item, part
 
 
-def _is_mcp(item: Given) -> bool:
-    from ..mcp import McpServer
+def _prefix(item: Given) -> str | None:
+    """What an MCP server's tools start with. None for anything else."""
+    from ..mcp.server import McpServer, prefix_of
 
-    return isinstance(item, McpServer)
+    return prefix_of(item) if isinstance(item, McpServer) else None
 
 
 def _allow(entry: Entry, given: list[Given]) -> list[Given]:
@@ -157,7 +159,7 @@ def _allow(entry: Entry, given: list[Given]) -> list[Given]:
         if "(" in name:
             problem = f"{name} cannot be enforced. Name a whole tool, and guard it with approval=."
             raise entry.fault(problem, name)
-        if (found := _find(name, given)) is None:
+        if (found := next(_find(name, given), None)) is None:
             choices = ", ".join(item.name for item in given) or "none"
             problem = f"unknown tool {name!r}. Remove it, or pass it in tools=. Given: {choices}."
             raise entry.fault(problem, name)
@@ -172,5 +174,9 @@ def _bar(entry: Entry, tools: list[Given]) -> list[Given]:
     """Barring a part of a tool or a server bars the whole: too few is safer than too many."""
     if "*" in (names := _names(entry)):
         return []
-    barred = [found[0] for name in names if (found := _find(name.partition("(")[0], tools))]
+    names = [name.partition("(")[0] for name in names]
+    barred = [item for name in names for item, _ in _find(name, tools)]
+    for item in tools:  # a server's tool, under the name that the model sees
+        if (prefix := _prefix(item)) and any(n.lower().startswith(prefix.lower()) for n in names):
+            barred.append(item)
     return [item for item in tools if item not in barred]

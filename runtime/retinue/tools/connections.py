@@ -30,7 +30,8 @@ class Connection:
         actor = self._actor
         try:
             with self.scope:
-                async with self.source.connect() as self._tools:
+                async with self.source.connect(proxy_url=lambda: actor.state.proxy_url) as tools:
+                    self._tools = tools
                     self._settled.set()
                     await anyio.sleep_forever()
         except Exception as error:

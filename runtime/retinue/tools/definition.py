@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, TypedDict, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 from weakref import WeakValueDictionary
 
 from retinue_providers.messages import TOOL_NAME
@@ -13,6 +13,11 @@ from retinue_providers.provider import ToolSpec
 from ..callables import is_async
 from ..errors import StateError
 from .signature import signature_of
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+ProxyUrl = str | Callable[[], str | None] | None
 
 MAX_RESULT = 100_000
 
@@ -78,8 +83,13 @@ class ToolSource(ABC):
     name: str
 
     @abstractmethod
-    def connect(self) -> AbstractAsyncContextManager[Sequence[Tool]]:
-        """Entered before the agent's first request and left when it closes, by one task."""
+    def connect(
+        self, *, proxy_url: ProxyUrl = None, ssl_context: "SSLContext | None" = None
+    ) -> AbstractAsyncContextManager[Sequence[Tool]]:
+        """Entered before the agent's first request and left when it closes, by one task.
+
+        An agent gives `proxy_url` as a function, because an update can change it at any time.
+        """
 
 
 # Agents given the same plain function share one Tool, which keeps the id from being reused.
