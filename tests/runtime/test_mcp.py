@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import json
 import os
 import signal
@@ -311,6 +312,7 @@ async def test_native_cancels_at_any_step_end_the_process_group(impatience, tmp_
     assert len(os.listdir(tmp_path)) > 2
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize("args", [(), ("--linger",)])
@@ -325,6 +327,7 @@ async def test_nothing_is_left_by_a_server_that_exits_or_a_loop_that_stops(tmp_p
 
     await anyio.to_thread.run_sync(lambda: asyncio.run(leave_during_the_clean_up()))
     await until(lambda: not living(tmp_path), 5)
+    gc.collect()  # the SDK's pipes outlive that loop, and would complain in another test
 
 
 async def test_an_error_in_a_shared_block_arrives_as_itself():
