@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import signal
 from pathlib import Path
 
 import anyio
@@ -193,3 +194,19 @@ async def test_no_key_reaches_an_error_or_rays_logs(cluster, server, capfd, capl
     assert logs
     texts = [repr(refused), repr(lost), caplog.text, *capfd.readouterr()]
     assert not any(key in text for text in texts + [p.read_text(errors="replace") for p in logs])
+
+
+async def test_a_prompt_lost_after_an_embedding_is_asked_and_not_taken_for_the_last(
+    cluster, server
+):
+    agent = await cluster.spawn("openai", **tenant(server, "root"))
+    server.script("one", "two")
+    await agent.ask("Next")
+    await agent.embed(["text"], model="text-embedding-3-small")
+    os.kill(pid := (await cluster.workers())[0].pid, signal.SIGSTOP)
+    turn = asyncio.create_task(agent.ask("Next"))
+    await anyio.sleep(0.05)
+    os.kill(pid, signal.SIGKILL)
+    with pytest.raises(ClusterError):
+        await turn
+    assert (await agent.proceed()).text == "two"

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from cluster import kit
-from retinue import LimitError, Limits, ProviderError, StateError, StoreError
+from retinue import Bearer, LimitError, Limits, ProviderError, StateError, StoreError
 from retinue.events import (
     AgentClosed,
     AgentSpawned,
@@ -16,6 +16,7 @@ from retinue.events import (
     TurnFinished,
     TurnStarted,
 )
+from retinue_hosts.cluster import ClusterError
 from retinue_hosts.cluster.protocol import WINDOW
 from support.vendors import MODELS, Fail, Say, embedding_of
 from support.waiting import of_type, until
@@ -305,3 +306,12 @@ async def test_a_subscriber_that_meets_a_cancelled_future_stops_nothing(make_clu
         await agent.subscribe(lambda event: future.result(), TurnStarted)
         reply = await asyncio.wait_for(agent.ask("say hello"), 5)
     assert reply.text == "done say hello"
+
+
+async def test_a_cancellation_of_the_applications_own_making_ends_the_call(cluster, server):
+    async def token():
+        raise asyncio.CancelledError  # as awaiting a cancelled future does
+
+    agent = await cluster.spawn("openai", base_url=server.url("openai"), auth=Bearer(token))
+    with anyio.fail_after(5), pytest.raises(ClusterError, match="raised CancelledError"):
+        await agent.ask("Hello")

@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
+from zlib import crc32
 
 import anyio
 
 from retinue import Agent, Limits, RetinueError, RuntimeState, StateError, StoreError
 
-from .errors import agent_closed
+from .errors import ClusterError, agent_closed
 from .protocol import WINDOW, Address, Ended, Request, Snapshot, Streamed, pack, pack_error, unpack
 from .relay import Relay
 from .residents import Residents, Tree
@@ -44,6 +45,10 @@ class Operation:
                 outcome = pack(await self._perform(*unpack(self._request.arguments)))
         except Exception as error:
             failed, outcome = True, pack_error(error)
+        except (asyncio.CancelledError, SystemExit, BaseExceptionGroup) as error:
+            # From the application's code, such as a key source. Its caller must not wait for ever.
+            message = f"Code on the worker raised {type(error).__name__}: look in your functions."
+            failed, outcome = True, pack(ClusterError("worker.failed", message))
         try:
             snapshot = self._snapshot()
         except StateError as error:
@@ -55,9 +60,10 @@ class Operation:
             return None
         known = agent.state.version == self._version
         about = None if known else (agent.state, agent.name, agent.metadata)
-        return pack(
-            Snapshot(agent.usage, agent.tree_usage, agent.limits, len(agent.history), about)
-        )
+        history = agent.history
+        summary = history[0].text if history and history[0].note == "summary" else ""
+        extent = len(history), crc32(summary.encode(errors="replace"))
+        return pack(Snapshot(agent.usage, agent.tree_usage, agent.limits, *extent, about))
 
     async def _perform(self, address: Address | None, args: Any, options: Any) -> Any:
         name = self._request.operation

@@ -56,6 +56,7 @@ class Snapshot(Struct):
     tree_usage: Usage
     limits: Limits
     messages: int
+    summary: int  # a checksum, as compaction can leave as many messages as there were
     about: tuple[RuntimeState, str, Mapping[str, Any]] | None  # state, name, metadata
 
 

@@ -9,7 +9,8 @@ from retinue import LimitError, Message, Reply, StateError, Usage
 from .errors import is_lost
 from .link import Call
 
-Mark = tuple[int, int]  # messages and requests so far; any progress changes one of them
+# Messages, their summary, and tokens written. A turn's progress changes it; an embedding does not.
+Mark = tuple[int, int, int]
 
 
 @dataclass
@@ -60,7 +61,7 @@ class Turns:
 
 def mark_of(call: Call) -> Mark:
     assert call.snapshot is not None
-    return call.snapshot.messages, call.snapshot.usage.requests
+    return call.snapshot.messages, call.snapshot.summary, call.snapshot.usage.output_tokens
 
 
 def finished_reply(lost: Asked, history: Sequence[Message]) -> Reply[Any] | None:
