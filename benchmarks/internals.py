@@ -10,10 +10,10 @@ from typing import cast
 
 import anyio
 import psutil
-from retinue.events import StateChanged
 
 from benchmarks.contestants.retinue import Team
 from benchmarks.workloads import Result, Trial
+from retinue.events import StateChanged
 
 TICK = 0.01
 OPERATIONS = 2000

@@ -15,7 +15,7 @@ from .errors import StateError
 from .events import AgentClosed, Event, StateChanged
 from .history import History
 from .limits import Limits, check_priced
-from .state import RuntimeState, routes_of
+from .state import RuntimeState, routes_of, stored_form
 from .store import records
 from .store.journal import NO_JOURNAL, Journal
 from .subscriptions import Channel, Subscription, deliver, in_order
@@ -105,7 +105,7 @@ class Actor:
         check_priced(self, routes_of(state))
         self.state = state
         if self.journal is not NO_JOURNAL:
-            self.journal.write(records.StateSet(state.masked()))
+            self.journal.write(records.StateSet(stored_form(state)))
 
     def count(self, spent: records.Spent) -> None:
         if not spent.by_descendant:

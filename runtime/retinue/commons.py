@@ -58,6 +58,7 @@ class Commons:
         self.open = True
         self.store = store
         self.keys = keys
+        self.ssl_context = ssl_context
         self.tasks = Tasks()
         self.agents: dict[str, Agent] = {}
         self.registry = _TeamRegistry(self.agents)

@@ -19,7 +19,14 @@ from .commons import Commons
 from .errors import StateError
 from .events import AgentSpawned
 from .limits import DEFAULT_LIMITS, INHERITED_LIMITS, Limits, check_limits, check_priced, check_room
-from .state import RuntimeState, carried_fallbacks, check_fallbacks, route_of, routes_of
+from .state import (
+    RuntimeState,
+    carried_fallbacks,
+    check_fallbacks,
+    route_of,
+    routes_of,
+    stored_form,
+)
 from .store import records
 from .store.journal import NO_JOURNAL, StoredAgent
 from .subagents.definition import TIERS, Subagent
@@ -171,7 +178,7 @@ def _open_journal(actor: Actor, definition: str | None, call_id: str | None) -> 
         return
     actor.journal.write(
         records.Spawned(
-            state.masked(),
+            stored_form(state),
             actor.name,
             actor.metadata,
             actor.limits,

@@ -1,5 +1,6 @@
 """Where an agent's requests go, as a frozen value."""
 
+import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ from msgspec.structs import asdict, force_setattr, replace
 from retinue_providers.errors import StateError
 from retinue_providers.frozen import EMPTY
 from retinue_providers.route import Route, as_fallback, freeze_route_fields, pinned, reroute
-from retinue_providers.secrecy import NO_HEADERS, Auth, Discreet
+from retinue_providers.secrecy import MASK, NO_HEADERS, ApiKey, Auth, Bearer, Discreet
+
+_SALT = os.urandom(16)  # never stored, so a tag says nothing about its key
 
 
 class RuntimeState(Discreet, frozen=True, kw_only=True):
@@ -55,6 +58,19 @@ def route_of(state: RuntimeState) -> Route:
 
 def with_route(state: RuntimeState, route: Route, **others: Any) -> RuntimeState:
     return replace(state, **asdict(route), **others)
+
+
+def stored_form(state: RuntimeState) -> RuntimeState:
+    """Masked, with a tag on each key too short to show, so that a restore can tell them apart."""
+
+    def tagged(route: Route) -> Route:
+        masked = route.masked()
+        if masked.auth is None or masked.auth not in (ApiKey(MASK), Bearer(MASK)):
+            return masked
+        tag = hash((_SALT, route.auth)) % 2**16
+        return replace(masked, auth=type(masked.auth)(f"{MASK}{tag:04x}"))
+
+    return with_route(state, tagged(route_of(state)), fallbacks=tuple(map(tagged, state.fallbacks)))
 
 
 def routes_of(state: RuntimeState, override: str | Route | None = None) -> tuple[Route, ...]:

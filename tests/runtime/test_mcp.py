@@ -17,7 +17,7 @@ import psutil
 import pytest
 import trustme
 
-from retinue import Approve, Deny, StateError, Subagent, load_subagents
+from retinue import Approve, Deny, Retinue, StateError, Subagent, load_subagents
 from retinue.mcp import McpServer
 from retinue.testing import Call, Script
 from support import vendors
@@ -225,6 +225,8 @@ async def test_https_trusts_the_certificates_given(forker, team):
             await team.spawn("mock", tools=tools).ask("go")
         async with tools[0].connect(proxy_url=proxy.url, ssl_context=trusting) as offered:
             assert await offered[1]() == "echo {}"
+        async with Retinue(ssl_context=trusting) as other:
+            await other.spawn("mock", tools=tools).ask("go")
         assert {seen.method for seen in proxy.seen} == {"CONNECT"}
 
 

@@ -14,7 +14,7 @@ from ..behaviour import ContextSource, InstructionsLike, ToolLike
 from ..commons import Commons
 from ..errors import StateError, StoreError
 from ..spawning import announce, enlist
-from ..state import RuntimeState, check_fallbacks
+from ..state import RuntimeState, check_fallbacks, stored_form
 from ..subagents.definition import Subagent
 from ..tools.approval import Approver
 from .equipping import Outfitter
@@ -79,7 +79,7 @@ class _Restoration:
             journal.write(departure)
         for replay in self.replays:
             actor = replay.actor
-            if (masked := actor.state.masked()) != stored[actor]:
+            if (masked := stored_form(actor.state)) != stored[actor]:
                 actor.journal.write(StateSet(masked))
             if (names := actor.behaviour.tool_names()) != replay.spawned.tools:
                 actor.journal.write(ToolsSet(names))

@@ -30,8 +30,9 @@ class Connection:
         actor = self._actor
         try:
             with self.scope:
-                async with self.source.connect(proxy_url=lambda: actor.state.proxy_url) as tools:
-                    self._tools = tools
+                async with self.source.connect(
+                    proxy_url=lambda: actor.state.proxy_url, ssl_context=actor.commons.ssl_context
+                ) as self._tools:
                     self._settled.set()
                     await anyio.sleep_forever()
         except Exception as error:

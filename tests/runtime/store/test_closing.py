@@ -1,7 +1,7 @@
 import anyio
 import pytest
 
-from retinue import Approve, StateError, StoreError, Subagent, tool
+from retinue import Approve, Retinue, Route, StateError, StoreError, Subagent, tool
 from retinue.events import ApprovalRequested
 from retinue.mcp import McpServer
 from retinue.testing import Call, Script
@@ -62,3 +62,17 @@ async def test_a_proceed_that_fails_early_keeps_the_pending_approval(tmp_path):
         agent.tools = [refund]
         await agent.proceed()
         assert agent.history[-2].text == "refunded"
+
+
+async def test_a_child_with_a_short_key_of_its_own_never_gets_its_parents(tmp_path):
+    async with Retinue(store=tmp_path / "agents.db") as team:
+        lead = team.spawn("openai", runtime_id="lead", api_key="lead")
+        lead.spawn()
+        lead.spawn(api_key="own")
+        await lead.close()
+        with pytest.raises(StoreError, match="its own key"):
+            await team.restore("lead", api_key="lead")
+        lead = await team.restore(
+            "lead", api_key="lead", routes=[Route.of("openai", api_key="own")]
+        )
+        assert [child.state.auth.key for child in lead.children] == ["lead", "own"]
