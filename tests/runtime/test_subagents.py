@@ -41,7 +41,7 @@ async def test_tasks_run_in_parallel_each_with_its_own_state_and_history(spawn, 
         f"saw {seen.prompt}", hang_after=0 if seen.key == "scouts" else None
     )
     async with lead.stream("Go.") as turn:
-        await until(lambda: server.active == 2)
+        await until(lambda: len(server.requests) == 3)
         server.release()
         heard = [event async for event in turn]
     assert sorted((s.key, s.texts, s.tools) for s in server.requests[1:3]) == [
