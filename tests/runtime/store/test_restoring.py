@@ -133,9 +133,8 @@ async def test_only_an_idempotent_call_runs_again_after_a_crash(place):
         async def run() -> str:
             runs.append(name)
             if name != "done" and not reached.is_set():
-                await anyio.wait_all_tasks_blocked()
-                if len(runs) == 3:
-                    reached.set()
+                await until(lambda: len(runs) == 3 and ("done", "ok") in outcomes(agent))
+                reached.set()
                 await anyio.sleep_forever()
             return name
 
