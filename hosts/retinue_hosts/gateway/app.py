@@ -73,7 +73,7 @@ class Gateway:
         self._max_body = max_body
         self._max_concurrency = max_concurrency
         self._timeout = timeout
-        self._active = 0
+        self._active: set[Outlet] = set()
         self._threads = anyio.CapacityLimiter(_SCHEMA_THREADS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -116,10 +116,10 @@ class Gateway:
         if method == "GET":
             await outlet.json(self._models(path.removeprefix(_MODELS).removeprefix("/")))
             return
-        if self._active >= self._max_concurrency:
+        if self._is_full():
             message = f"This server answers {self._max_concurrency} requests at once: try again."
             raise Refusal(429, "TOO_MANY_REQUESTS", message, {"retry-after": "1"})
-        self._active += 1
+        self._active.add(outlet)
         try:
             fields = fields_of(await read_body(request, self._max_body))
             async with anyio.create_task_group() as group:
@@ -128,7 +128,13 @@ class Gateway:
                     await outlet.refuse(refusal)
                 group.cancel_scope.cancel()
         finally:
-            self._active -= 1
+            self._active.discard(outlet)
+
+    def _is_full(self) -> bool:
+        if len(self._active) >= self._max_concurrency:
+            # A caller that has its whole answer may be back before that request is tidied away.
+            self._active = {outlet for outlet in self._active if not outlet.ended}
+        return len(self._active) >= self._max_concurrency
 
     def _models(self, target: str) -> dict[str, Any]:
         targets = self._menu.targets()

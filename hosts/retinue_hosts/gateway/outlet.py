@@ -16,7 +16,7 @@ class Outlet:
     def __init__(self, send: Send) -> None:
         self._send = send
         self.status: int | None = None
-        self._ended = False
+        self.ended = False
 
     async def json(
         self, value: object, status: int = 200, headers: Mapping[str, str] | None = None
@@ -38,7 +38,7 @@ class Outlet:
         with anyio.move_on_after(_FAREWELL_SECONDS):  # the caller may have stopped reading
             if self.status is None:
                 await self.json(refusal.body, refusal.status, refusal.headers)
-            elif not self._ended:  # with no [DONE], so that a broken answer never looks whole
+            elif not self.ended:  # with no [DONE], so that a broken answer never looks whole
                 await self.event(refusal.body, last=True)
 
     async def _start(self, status: int, headers: Mapping[str, str]) -> None:
@@ -48,7 +48,7 @@ class Outlet:
         await self._emit({"type": "http.response.start", "status": status, "headers": raw})
 
     async def _write(self, body: bytes, last: bool) -> None:
-        self._ended = last
+        self.ended = last
         await self._emit({"type": "http.response.body", "body": body, "more_body": not last})
 
     async def _emit(self, message: Message) -> None:
