@@ -80,4 +80,4 @@ def recordings():
     folder = os.environ.get("RETINUE_RECORDINGS")
     if not folder or not Path(folder).is_dir():
         pytest.skip("RETINUE_RECORDINGS does not name a folder of recorded responses")
-    return Path(folder)
+    return Path(folder).resolve()  # some tests read it from another working folder
