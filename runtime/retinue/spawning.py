@@ -11,7 +11,7 @@ from retinue_providers.checks import is_json
 from retinue_providers.frozen import EMPTY, freeze
 from retinue_providers.interchange import import_history
 from retinue_providers.messages import Message
-from retinue_providers.route import Route, RouteOptions, reroute
+from retinue_providers.route import ROUTE_CHANGES, Route, RouteOptions, reroute
 
 from .actor import Actor
 from .behaviour import ContextSource, InstructionsLike, ToolLike, behaviour_of
@@ -31,7 +31,7 @@ from .store import records
 from .store.journal import NO_JOURNAL, StoredAgent
 from .subagents.definition import TIERS, Subagent
 from .tools.approval import Approver
-from .turn_queue import current_call
+from .turn_queue import Call, current_call
 
 
 class UpdateOptions(RouteOptions, total=False):
@@ -89,8 +89,7 @@ def spawn(
         commons, parent, state, name, _metadata(parent, get("metadata")), behaviour, limits
     )
     check_priced(actor, routes_of(state))
-    call = current_call()
-    call_id = call.id if call and call.ticket.actor is parent else None
+    call_id = call.id if (call := _call_of(parent)) else None
     enlist(actor)
     _open_journal(actor, definition, call_id)
     if history:
@@ -131,8 +130,7 @@ def _options_of(definition: Subagent, parent: Actor | None) -> dict[str, Any]:
 def _state(
     parent: Actor | None, target: str | Route | None, options: Mapping[str, Any]
 ) -> RuntimeState:
-    changes = {name: options[name] for name in UpdateOptions.__annotations__ if name in options}
-    changes.pop("fallbacks", None)
+    changes = {name: options[name] for name in ROUTE_CHANGES if name in options}
     inherited = None if parent is None else _route_in_force(parent)
     if inherited is not None and (target == "inherit" or target in TIERS):
         model = spec_of(inherited.provider).tiers.get(str(target), inherited.model)
@@ -149,10 +147,15 @@ def _state(
     )
 
 
+def _call_of(parent: Actor | None) -> Call | None:
+    """The parent's own tool call, if that is where this spawn comes from."""
+    call = current_call()
+    return call if call is not None and call.ticket.actor is parent else None
+
+
 def _route_in_force(parent: Actor) -> Route:
     """A child started from within a turn takes that turn's `route=`, and so spends the same key."""
-    call = current_call()
-    if call is not None and call.ticket.actor is parent and call.ticket.override is not None:
+    if (call := _call_of(parent)) and call.ticket.override is not None:
         return routes_of(parent.state, call.ticket.override)[0]
     return route_of(parent.state)
 

@@ -39,7 +39,7 @@ class RuntimeState(Discreet, frozen=True, kw_only=True):
             force_setattr(self, "fallbacks", tuple(self.fallbacks))
 
     def masked(self) -> "RuntimeState":
-        """A copy that is safe to show or store."""
+        """A copy that is safe to show."""
         fallbacks = tuple(r.masked() if isinstance(r, Route) else r for r in self.fallbacks)
         return with_route(self, route_of(self).masked(), fallbacks=fallbacks)
 
@@ -96,7 +96,7 @@ def check_fallbacks(fallbacks: object) -> tuple[Route, ...]:
 
 
 def checked(state: RuntimeState) -> RuntimeState:
-    """The state in its stored form. Raises StateError if it is invalid."""
+    """The state, validated and normalised. Raises StateError if it is invalid."""
     if not isinstance(state, RuntimeState):
         raise StateError("update.unsupported", "Give a RuntimeState.")
     for name, code in (("runtime_id", "runtimeId.missing"), ("session_id", "sessionId.invalid")):

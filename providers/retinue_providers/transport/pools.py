@@ -46,9 +46,8 @@ class Pools:
         self._open_pool: Callable[[str | None, Any], Pool] | None = None
         self._loading = anyio.Lock()
         self._current: dict[str | None, Lease] = {}
-        self._unowned: set[str | None] = {
-            None
-        }  # no agent names these: direct, or the environment's
+        # No agent names these: the direct pool, and the environment's proxies.
+        self._unowned: set[str | None] = {None}
         self._retired: list[Pool] = []
         self._holders: Counter[str] = Counter()
         self._lock = threading.Lock()
